@@ -1,0 +1,1 @@
+"""Computes attention. Each library states its limits without importing anything heavy."""

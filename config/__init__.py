@@ -1,0 +1,1 @@
+"""Turns flags, YAML and the environment into one validated value."""

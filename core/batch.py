@@ -1,0 +1,121 @@
+"""The requests of one attention call, as host arrays. A kernel uploads what it needs in `plan`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmha_serve.core.case import Phase
+
+Ints = NDArray[np.int32]
+
+NULL_PAGE = 0
+"""A page that is never handed out or written. Padding reads it."""
+
+NO_SLOT = -1
+"""The slot of a padding token, which the write path skips."""
+
+
+def starts_of(lengths: NDArray[np.integer]) -> Ints:
+    """Where each run begins when runs of these lengths lie end to end, and then the total."""
+    starts = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def spread(lengths: NDArray[np.integer]) -> tuple[Ints, Ints]:
+    """For each element of runs that lie end to end: its run, and its place in that run."""
+    owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    return owners, np.arange(len(owners), dtype=np.int32) - starts_of(lengths)[owners]
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """The largest batch that a deployment can form. Kernels size their buffers from it."""
+
+    max_requests: int
+    max_tokens: int
+    max_seq_len: int
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Requests in one phase. Their query tokens lie end to end and are the last of their keys."""
+
+    phase: Phase
+    page_size: int
+    query_lens: Ints
+    kv_lens: Ints
+    """Keys per request, the new tokens included."""
+
+    page_ids: Ints
+    """The pages of every request, end to end: just those that `kv_lens` reaches."""
+
+    graphed: bool = False
+    """A CUDA graph captures or replays this call. Its launches may depend on the number of
+    requests alone, and what they read must stay at fixed addresses."""
+
+    @classmethod
+    def of(
+        cls,
+        phase: Phase,
+        page_size: int,
+        query_lens: Sequence[int],
+        kv_lens: Sequence[int],
+        pages: Sequence[Sequence[int]],
+        pad_to: int | None = None,
+    ) -> "Batch":
+        """Builds a batch. With `pad_to` it is graphed, and filled to that many requests."""
+        padding = 0 if pad_to is None else pad_to - len(pages)
+        filler = [query_lens[0] if query_lens else 1] * padding
+        reached = [ids[: -(-length // page_size)] for ids, length in zip(pages, kv_lens, strict=True)]
+        null_pages = np.full(sum(-(-length // page_size) for length in filler), NULL_PAGE, np.int32)
+        return cls(
+            phase,
+            page_size,
+            np.array([*query_lens, *filler], np.int32),
+            np.array([*kv_lens, *filler], np.int32),
+            np.concatenate([*reached, null_pages], dtype=np.int32),
+            graphed=pad_to is not None,
+        )
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.kv_lens)
+
+    @cached_property
+    def num_tokens(self) -> int:
+        return int(self.query_starts[-1])
+
+    @cached_property
+    def query_starts(self) -> Ints:
+        return starts_of(self.query_lens)
+
+    @cached_property
+    def page_counts(self) -> Ints:
+        return -(-self.kv_lens // self.page_size)
+
+    @cached_property
+    def page_starts(self) -> Ints:
+        return starts_of(self.page_counts)
+
+    @cached_property
+    def positions(self) -> Ints:
+        """The position of each query token in its request."""
+        requests, offsets = spread(self.query_lens)
+        return (self.kv_lens - self.query_lens)[requests] + offsets
+
+    @cached_property
+    def slots(self) -> NDArray[np.int64]:
+        """Where each query token's key and value go: page * page size + place in the page."""
+        page_numbers, places = np.divmod(self.positions, self.page_size)
+        pages = self.page_ids[np.repeat(self.page_starts[:-1], self.query_lens) + page_numbers]
+        return np.where(pages == NULL_PAGE, NO_SLOT, pages.astype(np.int64) * self.page_size + places)
+
+    def page_table(self, width: int) -> Ints:
+        """The pages as a [requests, width] table, filled with the null page."""
+        table = np.full((self.num_requests, width), NULL_PAGE, np.int32)
+        table[np.arange(width) < self.page_counts[:, None]] = self.page_ids
+        return table

@@ -1,0 +1,86 @@
+"""What an attention layer needs, and the cases that a deployment can reach with it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fmha_serve.core.device import Device
+
+PAGE_SIZES = (16, 32, 64, 128)
+
+
+class Dtype(StrEnum):
+    """The format of cached keys and values. Activations use the first three."""
+
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP32 = "fp32"
+    FP8 = "fp8"
+    NVFP4 = "nvfp4"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self in (Dtype.FP8, Dtype.NVFP4)
+
+
+class Phase(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    VERIFY = "verify"
+
+
+class LayerKind(StrEnum):
+    GQA = "gqa"
+    MLA = "mla"
+    SPARSE = "sparse"
+    RECURRENT = "recurrent"
+
+
+class Role(StrEnum):
+    TARGET = "target"
+    DRAFT = "draft"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One attention layer as one rank sees it. Layers that are equal share their routes."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    """The width of a cached key. For MLA, the latent with its rotary part."""
+
+    dtype: Dtype = Dtype.BF16
+    """The format of queries and outputs."""
+
+    kind: LayerKind = LayerKind.GQA
+    role: Role = Role.TARGET
+    window: int | None = None
+    """How many keys a query sees, its own included. None means all of them."""
+
+    has_sinks: bool = False
+    pinned_library: str | None = None
+    """Set where the model itself keeps the layer on one library, whatever the chain says."""
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def softmax_scale(self) -> float:
+        return float(self.head_dim**-0.5)
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    """Everything that decides which library can serve an attention call."""
+
+    layer: LayerSpec
+    phase: Phase
+    page_size: int
+    kv_dtype: Dtype
+    device: Device
+    query_len: int = 1
+    """Query tokens per request: 1 + the draft length in verify. Prefill takes any number."""
+
+    def __str__(self) -> str:
+        return f"{self.phase}, page size {self.page_size}, {self.kv_dtype} KV cache, {self.device}"

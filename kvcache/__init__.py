@@ -1,0 +1,1 @@
+"""Owns the pages: their layout, their bookkeeping and the one path that writes them."""

@@ -1,0 +1,44 @@
+"""How keys and values lie in memory, as plain data.
+
+Pages are head-major: [page, head, token, dim]. NVFP4 holds two E2M1 values in a byte, the even
+channel in the low nibble, and one E4M3 scale for each 16 channels of a token in a second tensor.
+A stored value stands for code * block scale * the layer's scale.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec
+
+NVFP4_BLOCK = 16
+
+BITS_PER_VALUE = {Dtype.FP32: 32, Dtype.BF16: 16, Dtype.FP16: 16, Dtype.FP8: 8, Dtype.NVFP4: 4.5}
+
+
+class ScaleOrder(StrEnum):
+    """Where the scale of token t, block s of S, lies in a value page. Key scales are always linear."""
+
+    LINEAR = "linear"  # t * S + s
+    INTERLEAVED = "interleaved"  # (t // 4) * 4 * S + 4 * s + t % 4
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    """Layers with equal layouts share one pool."""
+
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    kv_dtype: Dtype
+    scale_order: ScaleOrder = ScaleOrder.LINEAR
+
+    @classmethod
+    def of(cls, case: AttentionCase, scale_order: ScaleOrder) -> "PoolLayout":
+        order = scale_order if case.kv_dtype is Dtype.NVFP4 else ScaleOrder.LINEAR
+        return cls(case.layer.num_kv_heads, case.layer.head_dim, case.page_size, case.kv_dtype, order)
+
+
+def bytes_per_token(layer: LayerSpec, kv_dtype: Dtype) -> int:
+    # MLA keeps one latent in place of a key and a value; a recurrent layer keeps nothing per token.
+    tensors = {LayerKind.MLA: 1, LayerKind.RECURRENT: 0}.get(layer.kind, 2)
+    return int(tensors * layer.num_kv_heads * layer.head_dim * BITS_PER_VALUE[kv_dtype] / 8)

@@ -1,0 +1,115 @@
+"""The KV cache manager. Making one resolves every route; only then can pages be allocated."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.device import Device
+from fmha_serve.core.errors import SetupError
+from fmha_serve.core.routes import Routes
+from fmha_serve.kvcache.allocator import PageAllocator
+from fmha_serve.kvcache.layout import PoolLayout, ScaleOrder, bytes_per_token
+
+if TYPE_CHECKING:
+    from fmha_serve.kvcache.pools import LayerPages
+
+ZERO_INIT_VARIABLE = "TRTLLM_M3_KV_POOL_ZERO_INIT"
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    """A layer that the manager holds keys and values for."""
+
+    index: int
+    spec: LayerSpec
+    kv_dtype: Dtype
+
+
+class Resolver(Protocol):
+    """The decisions that the manager needs. The selector makes them."""
+
+    def kv_dtype(self, layer: CachedLayer, device: Device) -> tuple[Dtype, Sequence[str]]:
+        """The dtype that the layer gets, with warnings if that is not the one it asked for."""
+
+    def resolve(self, cases: Mapping[AttentionCase, Sequence[int]]) -> Routes:
+        """Routes each case, given with its layers, or raises a `SetupError` with every fault."""
+
+    def scale_order(self, library: str) -> ScaleOrder:
+        """The order in which the library reads NVFP4 value scales."""
+
+
+class KVCacheManager:
+    """Owns the pages of a set of layers. One page number addresses the same tokens in all of them.
+
+    The constructor imports no torch and touches no device, so `check` runs it as it is.
+    """
+
+    allocator: PageAllocator
+    pages: dict[int, "LayerPages"]
+
+    def __init__(
+        self,
+        layers: Sequence[CachedLayer],
+        page_size: int,
+        device: Device,
+        resolver: Resolver,
+        draft_len: int = 0,
+    ) -> None:
+        self.page_size = page_size
+        self.device = device
+        self.layers: list[CachedLayer] = []
+        warnings: list[str] = []
+        for layer in layers:
+            kv_dtype, why = resolver.kv_dtype(layer, device)
+            self.layers.append(CachedLayer(layer.index, layer.spec, kv_dtype))
+            warnings += why
+        self.routes = Routes(warnings=tuple(warnings)) + resolver.resolve(self._reachable_cases(draft_len))
+        self._layouts = {
+            layer: PoolLayout.of(route.case, resolver.scale_order(route.library))
+            for route in self.routes.routes
+            for layer in route.layers
+        }
+
+    def _reachable_cases(self, draft_len: int) -> dict[AttentionCase, list[int]]:
+        query_lens = {Phase.PREFILL: 1, Phase.DECODE: 1}
+        if draft_len:
+            query_lens[Phase.VERIFY] = 1 + draft_len
+        cases: dict[AttentionCase, list[int]] = {}
+        for layer in self.layers:
+            for phase, query_len in query_lens.items():
+                case = AttentionCase(layer.spec, phase, self.page_size, layer.kv_dtype, self.device, query_len)
+                cases.setdefault(case, []).append(layer.index)
+        return cases
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Cache bytes that one token takes on this rank, over all layers."""
+        return sum(bytes_per_token(layer.spec, layer.kv_dtype) for layer in self.layers)
+
+    def allocate(
+        self, max_tokens: int, *, reuse: bool = True, scales: Mapping[int, tuple[float, float]] | None = None
+    ) -> None:
+        """Makes pools for `max_tokens` tokens, rounded down to pages, in place of any earlier ones.
+
+        `scales` holds the checkpoint's key and value scales by layer. Quantized layers use them.
+        """
+        from fmha_serve.kvcache.pools import allocate_pools
+
+        num_pages = max_tokens // self.page_size
+        if num_pages < 1:
+            raise SetupError([
+                f"The KV cache has room for {max(max_tokens, 0)} tokens, less than one page of "
+                f"{self.page_size}.\nFix: raise --free_gpu_memory_fraction, or kv_cache_config.max_tokens "
+                "and max_gpu_total_bytes if they are set."
+            ])  # fmt: skip
+        self.pages = {}  # lets go of the earlier pools before the new ones are made
+        self.allocator = PageAllocator(num_pages, self.page_size, reuse=reuse)
+        self.pages = allocate_pools(
+            self._layouts,
+            num_pages + 1,  # and the null page
+            self.device,
+            scales or {},
+            zeroed=os.environ.get(ZERO_INIT_VARIABLE, "1") == "1",
+        )

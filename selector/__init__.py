@@ -1,0 +1,1 @@
+"""Decides which library serves each attention case."""

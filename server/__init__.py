@@ -1,0 +1,1 @@
+"""Talks to people and clients: the command line and the HTTP API."""
