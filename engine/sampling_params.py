@@ -1,0 +1,129 @@
+"""How one request picks its tokens and when it ends. Making one checks every field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from reprlib import repr as brief
+
+from fmha_serve.core.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_LARGEST_COUNT = 2**31 - 1
+_INTEGER_RANGES = {
+    "max_tokens": (1, _LARGEST_COUNT),
+    "min_tokens": (0, _LARGEST_COUNT),
+    "top_k": (-1, _LARGEST_COUNT),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+    "n": (1, MAX_CHOICES),
+}
+_REAL_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_OPTIONAL = ("max_tokens", "seed", "logprobs")
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    """The most tokens to generate. The context length caps it, and is the only limit for None."""
+
+    min_tokens: int = 0
+    """End-of-sequence and `stop_token_ids` cannot be picked until this many tokens are out."""
+
+    temperature: float = 1.0
+    """0 picks the likeliest token."""
+
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    """Counts the prompt and the output. The next two count the output alone."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    logprobs: int | None = None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+
+    # The engine sees only token ids. These four take effect where text is made.
+    n: int = 1
+    stop: Sequence[str] = ()
+    """One string is taken as a list of one."""
+
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for kind, ranges in ((Integral, _INTEGER_RANGES), (Real, _REAL_RANGES)):
+            for name, (low, high) in ranges.items():
+                if getattr(self, name) is not None or name not in _OPTIONAL:
+                    _check_number(name, getattr(self, name), kind, low, high)
+        for name in _SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                raise RequestError(f"{name} must be true or false, not {brief(getattr(self, name))}.", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
+            )
+        self._check_and_copy_collections()
+
+    def _check_and_copy_collections(self) -> None:
+        stops = (self.stop,) if isinstance(self.stop, str) else self.stop
+        _check_collection("stop", stops, Sequence, MAX_STOPS)
+        if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise RequestError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH} characters.", "stop")
+        for name, kind in (("stop_token_ids", Sequence), ("logit_bias", Mapping)):
+            _check_collection(name, getattr(self, name), kind, MAX_LISTED_TOKENS)
+            for token in getattr(self, name):
+                _check_number(name, token, Integral, 0, _LARGEST_COUNT, "Each token id in ")
+        for bias in self.logit_bias.values():
+            _check_number("logit_bias", bias, Real, -100, 100, "Each bias in ")
+        # Copies, so that the caller cannot change what has been checked.
+        object.__setattr__(self, "stop", tuple(stops))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+    @property
+    def is_greedy(self) -> bool:
+        # Below this temperature the scaled logits could overflow, and the outcome is the same.
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    def for_choice(self, index: int) -> "SamplingParams":
+        """The parameters of one of the `n` choices. With a seed they repeat, but differ from each other."""
+        # A large odd stride, so that choice 1 of seed 0 is not choice 0 of seed 1.
+        seed = None if self.seed is None else (self.seed + index * 0xD1342543DE82EF95) % 2**64
+        return replace(self, n=1, seed=seed)
+
+
+def _check_number(name: str, value: object, kind: type, low: float, high: float, lead: str = "") -> None:
+    # NaN fails both comparisons.
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        noun = "an integer" if kind is Integral else "a number"
+        raise RequestError(f"{lead}{name} must be {noun} from {low} to {high}, not {brief(value)}.", name)
+
+
+def _check_collection(name: str, value: object, kind: type, most: int) -> None:
+    if not isinstance(value, kind) or len(value) > most:  # type: ignore[arg-type]
+        noun = "mapping" if kind is Mapping else "list"
+        raise RequestError(f"{name} must be a {noun} of at most {most} entries, not {brief(value)}.", name)
