@@ -1,0 +1,79 @@
+"""Turn tokens into text as they arrive, and find stop strings in that text."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_CONTEXT_TOKENS = 4
+_HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """The pieces that `push` and `flush` return add up to a one-shot decode of the same tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool, after: Sequence[int] = ()) -> None:
+        """`after` is the text being continued. Without it SentencePiece drops the first word's space."""
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._held: list[int] = []
+        context = list(after[-_CONTEXT_TOKENS:])
+        # A stream that starts inside a character would repeat the context once the character is whole.
+        self._restart([] if self._decode(context).endswith(_HALF_A_CHARACTER) else context)
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes: nothing while a character is still missing bytes."""
+        self._held.append(token_id)
+        try:
+            piece: str | None = self._stream.step(self._tokenizer, token_id)
+        except Exception:  # tokenizers raises no narrower type
+            # One invalid byte makes a byte-fallback decoder disown the characters before it, which
+            # have been sent already. They stand, and decoding goes on from here.
+            self._restart([token_id])
+            return self.flush()
+        if piece is not None:
+            self._held.clear()
+        return piece or ""
+
+    def flush(self) -> str:
+        """What is left when the tokens end in the middle of a character."""
+        held, self._held = self._held, []
+        return self._decode(held)
+
+    def _restart(self, context: list[int]) -> None:
+        self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip_special_tokens)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=self._skip_special_tokens)
+        return text
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back only what may yet become one."""
+
+    def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+        self.found: str | None = None
+
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        """The text that is now safe to send. Sets `found` when a stop string ends it."""
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        matches = [(text.find(stop), len(stop), stop) for stop in self._stops if may_stop and stop in text]
+        if matches:
+            start, length, self.found = min(matches)
+            return text[: start + length if self._include_stop else start]
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(len(tail) < len(stop) and stop.startswith(tail) for stop in self._stops):
+                self._held = tail
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        """A near miss, released because the text has ended."""
+        held, self._held = self._held, ""
+        return held
