@@ -1,0 +1,124 @@
+"""What becomes of each trtllm-serve key and flag that is not a field of `Settings`.
+
+To make one of them take effect, delete it here and add the field.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+OFF = ("false", "no", "off", "0")
+ON = ("true", "yes", "on", "1")
+
+
+class Fate(Enum):
+    IGNORED = auto()
+    """It only tunes something that we do not have: accepted, and named in one log line."""
+
+    UNSERVED = auto()
+    """Ignoring it would change behaviour, but not the routes: `check` warns and `serve` refuses."""
+
+    REFUSED = auto()
+    """Ignoring it would change behaviour: an error."""
+
+
+@dataclass(frozen=True)
+class Key:
+    fate: Fate
+    harmless: tuple[str, ...] = ()
+    """Values, in lower case, that ask for what we do anyway. They pass in silence, as null does."""
+
+    feature: str = ""
+    """What a refused key asks for."""
+
+
+def _ignored(names: str, block: str = "") -> dict[str, Key]:
+    return {block + name: Key(Fate.IGNORED) for name in names.split()}
+
+
+def _refused(feature: str, *harmless: str) -> Key:
+    return Key(Fate.REFUSED, harmless, feature)
+
+
+def _unserved(*harmless: str) -> Key:
+    return Key(Fate.UNSERVED, harmless)
+
+
+_DISAGGREGATION = _refused("disaggregated serving")
+_PYTHON_PLUGIN = _refused("loading Python code named in the configuration")
+_MULTIMODAL = _refused("image, audio or video input")
+
+KEYS: dict[str, Key] = {
+    **_ignored("""
+        allreduce_strategy attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
+        batch_wait_timeout_ms enable_autotuner enable_iter_perf_stats enable_lm_head_tp_in_adp
+        enable_locality_domains enable_min_latency enable_tokenization_cache gpus_per_node
+        guided_decoding_backend max_input_len max_stats_len moe_cluster_parallel_size
+        moe_expert_parallel_size moe_tensor_parallel_size num_input_processor_workers
+        num_media_load_workers num_postprocess_workers num_serve_frontends prefill_capture_num_tokens
+        prefill_cuda_graph_backend print_iter_log return_perf_metrics torch_compile_config grpc_protocol
+    """),
+    **_ignored("""
+        avg_seq_len block_reuse_config disk_cache_size enable_partial_reuse host_cache_size
+        use_kv_cache_manager_v2
+    """, "kv_cache_config."),
+    **_ignored("""
+        advanced_sampling_mode draft_len_schedule max_concurrency max_matching_ngram_size relaxed_delta
+        relaxed_topk use_mtp_vanilla
+    """, "speculative_config."),
+    **_ignored("fuse_qkv_index_projection", "sparse_attention_config."),
+    **_ignored("backend load_balancer max_num_tokens use_low_precision_moe_combine", "moe_config."),
+    **_ignored("batching_wait_iters enable_balance timeout_iters", "attention_dp_config."),
+    **_ignored("capacity_scheduler_policy context_chunking_policy", "scheduler_config."),
+    **_ignored("cp_type tokens_per_block use_nccl_for_alltoall", "cp_config."),
+    "enable_chunked_prefill": Key(Fate.IGNORED, ON),
+    "cuda_graph_config.enable_padding": Key(Fate.IGNORED, ON),
+    "telemetry": Key(Fate.IGNORED, OFF),
+    "trust_remote_code": Key(Fate.IGNORED, OFF),  # a checkpoint's code never runs
+
+    "modeling_v2": _unserved(*OFF, "auto"),
+    "reasoning_parser": _unserved(),
+    "tool_parser": _unserved(),
+    "speculative_config.use_relaxed_acceptance_for_thinking": _unserved(*OFF),
+    "sparse_attention_config.indexer_kv_dtype": _unserved("bf16"),
+    "sparse_attention_config.sparse_block_size": _unserved("128"),
+    "sparse_attention_config.sparse_disable_index_value": _unserved(*ON),
+    "sparse_attention_config.sparse_index_dim": _unserved("128"),
+    "sparse_attention_config.sparse_init_blocks": _unserved("0"),
+    "sparse_attention_config.sparse_local_blocks": _unserved("1"),
+    "sparse_attention_config.sparse_num_index_heads": _unserved("4"),
+    "sparse_attention_config.sparse_score_type": _unserved("max"),
+    "sparse_attention_config.sparse_topk_blocks": _unserved("16"),
+
+    "allow_request_chat_template": _refused("a chat template sent in a request", *OFF),
+    "backend": _refused("a backend other than pytorch", "pytorch"),
+    "cache_transceiver_config.backend": _DISAGGREGATION,
+    "cache_transceiver_config.max_tokens_in_buffer": _DISAGGREGATION,
+    "context_parallel_size": _refused("context parallelism", "1"),
+    "custom_module_dirs": _PYTHON_PLUGIN,
+    "custom_tokenizer": _PYTHON_PLUGIN,
+    "disagg_cluster_uri": _DISAGGREGATION,
+    "enable_sleep_mode": _refused("sleep mode", *OFF),
+    "enable_visual_gen": _refused("image or video generation", *OFF),
+    "generation_config": _refused("taking sampling defaults from generation_config.json", "trtllm"),
+    "grpc": _refused("gRPC", *OFF),
+    "kv_cache_config.event_buffer_max_size": _refused("publishing KV cache events", "0"),
+    "kv_cache_config.max_attention_window": _refused("an attention window other than the model's own"),
+    "lora_config": _refused("LoRA"),
+    "max_beam_width": _refused("beam search", "1"),
+    "media_io_kwargs": _MULTIMODAL,
+    "metadata_server_config_file": _DISAGGREGATION,
+    "middleware": _PYTHON_PLUGIN,
+    "otlp_traces_endpoint": _refused("exporting traces"),
+    "pipeline_parallel_size": _refused("pipeline parallelism", "1"),
+    "post_processor_hook": _PYTHON_PLUGIN,
+    "server_role": _DISAGGREGATION,
+    "speculative_config.use_dynamic_tree": _refused("tree-shaped speculation", *OFF),
+    "video_pruning_rate": _MULTIMODAL,
+    "visual_gen_args": _refused("image or video generation"),
+}  # fmt: skip
+
+OLD_NAMES = {
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "speculative_config.num_nextn_predict_layers": "speculative_config.max_draft_len",
+    "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+}

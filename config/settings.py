@@ -1,0 +1,99 @@
+"""Everything that an operator can set, under trtllm-serve's names.
+
+A field here takes effect. The rest of trtllm-serve's keys are in `keys`.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, SecretStr, ValidationError
+
+from fmha_serve.config.blocks import CudaGraphConfig, KvCacheConfig, SparseAttentionConfig, SpeculativeConfig
+from fmha_serve.config.triage import triage
+from fmha_serve.config.values import ANY_CASE, Block, LogLevel, ModelDtype, Text, explain
+from fmha_serve.core.errors import ConfigError
+
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Settings(Block):
+    """Make one with `build`. `Deployment` holds the values that depend on the model or the device."""
+
+    model: Text
+    """A Hugging Face name or a folder."""
+
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    dtype: ModelDtype = None
+    load_format: Annotated[Literal["auto", "dummy"], ANY_CASE] = "auto"
+    model_kwargs: dict[str, Any] = {}
+    """Laid over the model's config.json."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
+    kernel_dir: Path | None = None
+    """The folder that `fmha-serve warm` fills and `serve` reads."""
+
+    env_overrides: dict[VariableName, str] = Field({}, repr=False)
+
+    max_batch_size: PositiveInt = 2048
+    max_num_tokens: PositiveInt = 8192
+    max_seq_len: PositiveInt | None = None
+    disable_overlap_scheduler: bool = False
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
+
+    tensor_parallel_size: PositiveInt = 1
+    enable_attention_dp: bool = False
+    speculative_config: SpeculativeConfig | None = None
+    sparse_attention_config: SparseAttentionConfig | None = None
+
+    host: Text = "localhost"
+    port: int = Field(8000, ge=0, le=65535)
+    served_model_name: Text | None = None
+    api_key: SecretStr | None = Field(None, min_length=1)
+    report_addr: Path | None = None
+    """A file that gets the bound host:port."""
+
+    log_level: LogLevel = "info"
+    stream_interval: PositiveInt = 1
+
+    _ignored_keys: tuple[str, ...] = ()
+    _unserved_keys: tuple[str, ...] = ()
+
+    @classmethod
+    def build(cls, /, **keys: Any) -> Self:
+        """Takes the keys of a trtllm-serve YAML file, and `model`. Raises `ConfigError`."""
+        for key in ("model", "tokenizer"):
+            if isinstance(keys.get(key), Path):
+                keys[key] = str(keys[key])
+        sorted_keys = triage(keys, cls)
+        faults = list(sorted_keys.faults)
+        try:
+            settings = cls.model_validate(sorted_keys.fields)
+        except ValidationError as error:
+            faults.append(explain(error, secret="api_key"))
+        if faults:
+            raise ConfigError("\n".join(faults))
+        settings._ignored_keys = sorted_keys.ignored
+        settings._unserved_keys = sorted_keys.unserved
+        return settings
+
+    @property
+    def ignored_keys(self) -> tuple[str, ...]:
+        """Keys that were given and only tune something that fmha-serve does not have."""
+        return self._ignored_keys
+
+    @property
+    def unserved_keys(self) -> tuple[str, ...]:
+        """Keys that were given, leave the routes as they are, and cannot be served."""
+        return self._unserved_keys
+
+    @property
+    def model_id(self) -> str:
+        """The name that clients see: the served name, else a folder's base name, else the model."""
+        folder = Path(self.model).expanduser()
+        return self.served_model_name or (
+            Path(os.path.abspath(folder)).name if folder.is_dir() else self.model
+        )

@@ -1,0 +1,197 @@
+"""Turns settings into a deployment whose every attention call has a route. `check` and the engine share it.
+
+Nothing here reads a weight or allocates a page, and only detecting the device imports torch.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fmha_serve.config.settings import Settings
+from fmha_serve.core.batch import BatchLimits
+from fmha_serve.core.case import Dtype, LayerSpec, Role
+from fmha_serve.core.device import CPU, Device, detect_device
+from fmha_serve.core.errors import ConfigError, SetupError
+from fmha_serve.core.routes import Routes
+from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
+from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.selector.selector import Selector
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    settings: Settings
+    device: Device
+    model_config: ModelConfig
+    dtype: Dtype
+    """What the model computes in. Never `auto`."""
+
+    cache: KVCacheManager
+    draft_cache: KVCacheManager | None
+    """Set where the draft model has a cache of its own."""
+
+    routes: Routes
+    """Of both caches."""
+
+    limits: BatchLimits
+    graph_batch_sizes: tuple[int, ...]
+    """The decode batch sizes to capture, in rising order. Empty if CUDA graphs are off, as on the CPU."""
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Cache bytes that one token takes on one rank, in both caches."""
+        return sum(cache.bytes_per_token for cache in (self.cache, self.draft_cache) if cache)
+
+
+def plan_deployment(settings: Settings, device: Device | None = None, *, serving: bool = True) -> Deployment:
+    """Resolves every route, or raises. Without `serving`, what the engine cannot run is only a warning."""
+    os.environ.update(settings.env_overrides)
+    if settings.ignored_keys:
+        logger.warning("Accepted, with no effect in fmha-serve: %s", ", ".join(settings.ignored_keys))
+    model = read_model_config(settings.model, settings.revision, settings.model_kwargs)
+    warnings = []
+    if unserved := "; ".join(_unserved(settings, model)):
+        if serving:
+            raise ConfigError(
+                f"fmha-serve cannot serve this deployment. It does not run: {unserved}.\n"
+                "`fmha-serve check` with the same arguments describes its attention."
+            )
+        warnings.append(f"`fmha-serve serve` refuses this deployment. It does not run: {unserved}.")
+    limits = _limits(settings, model)
+    selector = Selector.from_environment(model.traits(settings))
+    device = device or _requested_device(settings)
+    dtype = settings.dtype or model.dtype or Dtype.BF16
+    if device.is_gpu and dtype is Dtype.FP32 and not settings.dtype:
+        dtype = Dtype.BF16
+        warnings.append("The checkpoint is in fp32, and runs in bf16 on a GPU. --dtype chooses another type.")
+    cache, *draft_caches = _set_up_caches(settings, model, dtype, device, selector)
+    routes = sum((each.routes for each in (cache, *draft_caches)), Routes(warnings=tuple(warnings)))
+    graphs = settings.cuda_graph_config if device.is_gpu else None
+    graph_sizes = graphs.sizes_up_to(limits.max_requests) if graphs else ()
+    draft_cache = draft_caches[0] if draft_caches else None
+    return Deployment(settings, device, model, dtype, cache, draft_cache, routes, limits, graph_sizes)
+
+
+def _unserved(settings: Settings, model: ModelConfig) -> list[str]:
+    features = model.unserved()
+    if settings.tensor_parallel_size > 1:
+        features.append(f"more than one GPU (tensor_parallel_size is {settings.tensor_parallel_size})")
+    if settings.speculative_config:
+        features.append("speculative decoding (speculative_config)")
+    return [*features, *(f"the key {key}" for key in settings.unserved_keys)]
+
+
+def _requested_device(settings: Settings) -> Device:
+    device = CPU if settings.device == "cpu" else detect_device()
+    if settings.device == "cuda" and not device.is_gpu:
+        raise ConfigError(
+            "--device cuda was asked for, but torch sees no GPU. Check the driver, CUDA_VISIBLE_DEVICES "
+            "and that torch is a CUDA build, or pass --device cpu."
+        )
+    return device
+
+
+def _limits(settings: Settings, model: ModelConfig) -> BatchLimits:
+    max_seq_len = settings.max_seq_len or model.context_length
+    if max_seq_len > model.context_length:
+        raise ConfigError(
+            f"max_seq_len is {max_seq_len}, but the model's context is {model.context_length} tokens. Lower "
+            f"it, or overrule the model with --set model_kwargs.max_position_embeddings={max_seq_len}"
+        )
+    # Each request in a step brings at least one token.
+    return BatchLimits(
+        min(settings.max_batch_size, settings.max_num_tokens), settings.max_num_tokens, max_seq_len
+    )
+
+
+def _set_up_caches(
+    settings: Settings, model: ModelConfig, dtype: Dtype, device: Device, resolver: Resolver
+) -> list[KVCacheManager]:
+    """The target's manager, then the draft's if it has its own. The faults of both come in one error."""
+    layers = _cached_layers(settings, model, dtype)
+    speculation = settings.speculative_config
+    groups = [layers]
+    if speculation and not speculation.shares_cache and len(layers) > model.num_hidden_layers:
+        groups = [layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]]
+    page_size, draft_len = _page_size(settings, model), speculation.max_draft_len if speculation else 0
+    managers: list[KVCacheManager] = []
+    faults: list[str] = []
+    for group in groups:
+        try:
+            managers.append(KVCacheManager(group, page_size, device, resolver, draft_len))
+        except SetupError as error:
+            faults += error.faults
+    if faults and "TLLM_FMHA_LIBS" in settings.env_overrides:
+        faults.append("env_overrides sets TLLM_FMHA_LIBS and wins over the shell, so change it there.")
+    if faults:
+        raise SetupError(list(dict.fromkeys(faults)))
+    return managers
+
+
+def _cached_layers(settings: Settings, model: ModelConfig, dtype: Dtype) -> list[CachedLayer]:
+    """One rank's share of the target's layers and then of the draft's, which are numbered on from them."""
+    specs = [*model.layers(), *(replace(spec, role=Role.DRAFT) for spec in _draft_layers(settings, model))]
+    ranks = 1 if settings.enable_attention_dp else settings.tensor_parallel_size
+    kv_dtypes = settings.kv_cache_config.dtypes_by_layer(len(specs))
+    return [
+        CachedLayer(
+            index, replace(_one_rank(spec, ranks), dtype=dtype), asked or _declared_kv(model) or dtype
+        )
+        for index, (spec, asked) in enumerate(zip(specs, kv_dtypes, strict=True))
+    ]
+
+
+def _draft_layers(settings: Settings, model: ModelConfig) -> Sequence[LayerSpec]:
+    speculation = settings.speculative_config
+    if speculation is None or speculation.decoding_type == "ngram":
+        return []
+    if speculation.has_draft_model:
+        try:
+            return read_model_config(str(speculation.speculative_model)).layers()
+        except ConfigError as error:
+            raise ConfigError(f"speculative_config.speculative_model: {error}") from error
+    if not model.mtp_layers():
+        raise ConfigError(
+            f"speculative_config asks for MTP, but this {model.architecture} checkpoint has no MTP layer. "
+            "Choose another decoding_type."
+        )
+    return model.mtp_layers()
+
+
+def _one_rank(spec: LayerSpec, ranks: int) -> LayerSpec:
+    """A layer's heads on one rank. KV heads are replicated where there are fewer than ranks."""
+
+    def splits(ways: int) -> bool:
+        return spec.num_heads % ways == 0 and 0 in (spec.num_kv_heads % ways, ways % spec.num_kv_heads)
+
+    if not splits(ranks):
+        sizes = ", ".join(str(ways) for ways in range(1, spec.num_heads + 1) if splits(ways))
+        raise ConfigError(
+            f"tensor_parallel_size is {ranks}, but the {spec.role} model's {spec.num_heads} query and "
+            f"{spec.num_kv_heads} KV heads do not split that way. Use one of {sizes}, or --enable_attention_dp."
+        )
+    return replace(spec, num_heads=spec.num_heads // ranks, num_kv_heads=max(1, spec.num_kv_heads // ranks))
+
+
+def _declared_kv(model: ModelConfig) -> Dtype | None:
+    declared = model.quantization.kv_cache
+    if declared not in (None, Dtype.FP8, Dtype.NVFP4):
+        raise ConfigError(
+            f"The checkpoint declares a KV cache in {declared}, which fmha-serve does not have. "
+            "Choose one with --kv_cache_dtype bf16, fp16, fp8 or nvfp4."
+        )
+    return Dtype(declared) if declared else None
+
+
+def _page_size(settings: Settings, model: ModelConfig) -> int:
+    asked, required = settings.kv_cache_config.tokens_per_block, model.required_page_size
+    if required not in (None, asked) and "tokens_per_block" in settings.kv_cache_config.model_fields_set:
+        raise ConfigError(
+            f"kv_cache_config.tokens_per_block is {asked}, but {model.architecture} needs pages of "
+            f"{required} tokens. Remove the key, or set it to {required}."
+        )
+    return required or asked

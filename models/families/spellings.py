@@ -1,0 +1,72 @@
+"""Brings the ways in which checkpoints spell their configuration to the one that `ModelConfig` reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fmha_serve.config.tree import Tree, merged
+from fmha_serve.models.model_config import Quantization
+
+OLD_NAMES = {
+    "torch_dtype": "dtype",
+    "rope_scaling": "rope_parameters",
+    "model_max_length": "max_position_embeddings",
+}
+INPUT_KEYS = ("architectures", "eos_token_id", "quantization_config", "rope_parameters")
+"""Keys that are read here and are not fields of `ModelConfig`."""
+
+KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
+
+
+def current(config: Mapping[str, Any]) -> Tree:
+    """The text model's keys, at the top level and under their current names."""
+    keys = {**config, **(config.get("text_config") or {})}
+    keys.pop("text_config", None)
+    if "architectures" in config:
+        keys["architectures"] = config["architectures"]
+    if keys.get("rope_scaling") and keys.get("rope_parameters"):
+        keys["rope_parameters"] = merged(keys["rope_parameters"], keys["rope_scaling"])
+    for old, new in OLD_NAMES.items():
+        if old in keys:
+            keys[new] = keys.get(new) or keys[old]
+            del keys[old]
+    if rope := keys.get("rope_parameters"):
+        keys["rope_parameters"] = {
+            "rope_type" if key == "type" else key: value for key, value in rope.items()
+        }
+    if theta := keys.pop("rope_theta", None):
+        keys["rope_parameters"] = {"rope_theta": theta, **(keys.get("rope_parameters") or {})}
+    return keys
+
+
+def completed(keys: Tree, generation: Tree, modelopt: Tree) -> Tree:
+    """Adds what generation_config.json and hf_quant_config.json say."""
+    keys = _without_unset(keys)
+    rope = {"original_max_position_embeddings": keys.get("max_position_embeddings", 1)}
+    return keys | {
+        "rope_parameters": rope | _without_unset(keys.get("rope_parameters", {})),
+        "eos_token_ids": [*_listed(keys.get("eos_token_id")), *_listed(generation.get("eos_token_id"))],
+        "quantization": _quantization(modelopt.get("quantization", {}) | keys.get("quantization_config", {})),
+    }
+
+
+def _without_unset(keys: Tree) -> Tree:
+    # A null window means none at all, where a missing one means the family's default.
+    return {key: value for key, value in keys.items() if value is not None or key == "sliding_window"}
+
+
+def _listed(ids: Any) -> list[Any]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _quantization(declared: Tree) -> Quantization:
+    # ModelOpt and compressed-tensors can quantize the cache alone, so their names say nothing of the weights.
+    weights = declared.get("quant_algo") or declared.get("quant_method")
+    if weights in ("modelopt", "compressed-tensors") and not declared.get("config_groups"):
+        weights = None
+    cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
+    if isinstance(cache, Mapping):
+        kind, bits = cache.get("type"), cache.get("num_bits")
+        cache = KV_CACHE_SCHEMES.get(f"{kind}{bits}", f"{kind}{bits}")
+    return Quantization(
+        weights=weights.lower() if weights else None, kv_cache=cache.lower() if cache else None
+    )

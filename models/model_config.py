@@ -1,0 +1,169 @@
+"""What the decoder needs from config.json, under the names that transformers gives it.
+
+A family is a subclass that states what differs; `families.registry.read_model_config` picks it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from fmha_serve.config.settings import Settings
+from fmha_serve.config.values import ModelDtype
+from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.errors import ConfigError
+
+SERVED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+LayerType = Literal["full_attention", "sliding_attention"]
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    """A mapping in config.json. It holds many keys that are no concern of ours."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Rope(Section):
+    """`rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+
+    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: PositiveFloat = 10000.0
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt
+
+    # llama3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    # yarn
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+
+class Quantization(Section):
+    """What a checkpoint declares, in lower case: `fp8`, `nvfp4`, `awq`. None is not quantized."""
+
+    weights: str | None = None
+    kv_cache: str | None = None
+
+
+class ModelConfig(Section):
+    """A dense decoder with grouped-query attention, RMS norms and a SwiGLU MLP."""
+
+    qk_norm: ClassVar[bool] = False
+    """Each query and key head is normed before RoPE."""
+
+    required_page_size: ClassVar[int | None] = None
+    missing_support: ClassVar[str | None] = None
+    """What the engine lacks to serve the family, which `check` describes all the same."""
+
+    architecture: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    hidden_act: str = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    max_position_embeddings: PositiveInt
+    rope: Rope = Field(validation_alias="rope_parameters")
+    dtype: ModelDtype = None
+    """What the weights are stored in. `Deployment.dtype` is what the model computes in."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    """From config.json and generation_config.json together."""
+
+    quantization: Quantization = Quantization()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_implied_sizes(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        heads, hidden = (str(keys.get(name)) for name in ("num_attention_heads", "hidden_size"))
+        implied = {"num_key_value_heads": keys.get("num_attention_heads")}
+        if cls.model_fields["head_dim"].is_required() and (heads + hidden).isdecimal() and int(heads):
+            implied["head_dim"] = int(hidden) // int(heads)
+        return implied | keys
+
+    @model_validator(mode="after")
+    def _heads_form_groups(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads})"
+            )
+        return self
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def output_bias(self) -> bool:
+        """Whether attention's output projection has a bias."""
+        return self.attention_bias
+
+    @property
+    def context_length(self) -> int:
+        # Turning YaRN on stretches the context, and model cards leave max_position_embeddings as it was.
+        stretched = self.rope.factor * self.rope.original_max_position_embeddings
+        return max(self.max_position_embeddings, int(stretched) if self.rope.rope_type == "yarn" else 0)
+
+    def layers(self) -> list[LayerSpec]:
+        """The attention layers with all of their heads, before they are split over ranks."""
+        return [self._gqa_layer()] * self.num_hidden_layers
+
+    def mtp_layers(self) -> list[LayerSpec]:
+        """The checkpoint's own draft layers."""
+        return []
+
+    def traits(self, settings: Settings) -> frozenset[str]:
+        """The facts about this model that the selector's rules depend on."""
+        if settings.sparse_attention_config:
+            raise ConfigError(
+                f"sparse_attention_config is for MiniMax-M3, and the model is a {self.architecture}. Remove it."
+            )
+        return frozenset()
+
+    def unserved(self) -> list[str]:
+        """What in this checkpoint the engine cannot run."""
+        features = []
+        if self.missing_support:
+            features.append(f"{self.architecture} ({self.missing_support})")
+        elif self.hidden_act != "silu":
+            features.append(f"the activation {self.hidden_act!r}")
+        if self.rope.rope_type not in SERVED_ROPE_TYPES:
+            features.append(f"RoPE scaling of type {self.rope.rope_type!r}")
+        if self.quantization.weights:
+            features.append(f"quantized weights ({self.quantization.weights})")
+        return features
+
+    def _gqa_layer(self, **differences: Any) -> LayerSpec:
+        return LayerSpec(self.num_attention_heads, self.num_key_value_heads, self.head_dim, **differences)
+
+    def _per_layer(self, name: str, values: Sequence[T]) -> Sequence[T]:
+        """A list with one entry a layer. It may be longer, since model_kwargs can cut a model short."""
+        if len(values) < self.num_hidden_layers:
+            raise ConfigError(
+                f"config.json has {self.num_hidden_layers} layers, but its {name} covers only {len(values)}."
+            )
+        return values[: self.num_hidden_layers]
