@@ -22,6 +22,13 @@ class Dtype(StrEnum):
         return self in (Dtype.FP8, Dtype.NVFP4)
 
 
+class ScaleOrder(StrEnum):
+    """Where the NVFP4 scale of token t, block s of S, lies in a value page. Keys are always linear."""
+
+    LINEAR = "linear"  # t * S + s
+    INTERLEAVED = "interleaved"  # (t // 4) * 4 * S + 4 * s + t % 4
+
+
 class Phase(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.case import AttentionCase, ScaleOrder
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,9 @@ class Route:
     passed_over: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     rounds_queries: bool = False
     """The library rounds queries to FP8 in this case, which costs accuracy."""
+
+    scale_order: ScaleOrder = ScaleOrder.LINEAR
+    """The same for all routes of a layer: every library that reads its pool agrees on it."""
 
     def to_json(self) -> dict[str, Any]:
         return {

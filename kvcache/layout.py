@@ -6,20 +6,13 @@ A stored value stands for code * block scale * the layer's scale.
 """
 
 from dataclasses import dataclass
-from enum import StrEnum
 
-from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec
+from fmha_serve.core.case import Dtype, LayerKind, LayerSpec, ScaleOrder
+from fmha_serve.core.routes import Route
 
 NVFP4_BLOCK = 16
 
 BITS_PER_VALUE = {Dtype.FP32: 32, Dtype.BF16: 16, Dtype.FP16: 16, Dtype.FP8: 8, Dtype.NVFP4: 4.5}
-
-
-class ScaleOrder(StrEnum):
-    """Where the scale of token t, block s of S, lies in a value page. Key scales are always linear."""
-
-    LINEAR = "linear"  # t * S + s
-    INTERLEAVED = "interleaved"  # (t // 4) * 4 * S + 4 * s + t % 4
 
 
 @dataclass(frozen=True)
@@ -33,9 +26,11 @@ class PoolLayout:
     scale_order: ScaleOrder = ScaleOrder.LINEAR
 
     @classmethod
-    def of(cls, case: AttentionCase, scale_order: ScaleOrder) -> "PoolLayout":
-        order = scale_order if case.kv_dtype is Dtype.NVFP4 else ScaleOrder.LINEAR
-        return cls(case.layer.num_kv_heads, case.layer.head_dim, case.page_size, case.kv_dtype, order)
+    def of(cls, route: Route) -> "PoolLayout":
+        case = route.case
+        return cls(
+            case.layer.num_kv_heads, case.layer.head_dim, case.page_size, case.kv_dtype, route.scale_order
+        )
 
 
 def bytes_per_token(layer: LayerSpec, kv_dtype: Dtype) -> int:

@@ -10,7 +10,7 @@ from fmha_serve.core.device import Device
 from fmha_serve.core.errors import SetupError
 from fmha_serve.core.routes import Routes
 from fmha_serve.kvcache.allocator import PageAllocator
-from fmha_serve.kvcache.layout import PoolLayout, ScaleOrder, bytes_per_token
+from fmha_serve.kvcache.layout import PoolLayout, bytes_per_token
 
 if TYPE_CHECKING:
     from fmha_serve.kvcache.pools import LayerPages
@@ -35,9 +35,6 @@ class Resolver(Protocol):
 
     def resolve(self, cases: Mapping[AttentionCase, Sequence[int]]) -> Routes:
         """Routes each case, given with its layers, or raises a `SetupError` with every fault."""
-
-    def scale_order(self, library: str) -> ScaleOrder:
-        """The order in which the library reads NVFP4 value scales."""
 
 
 class KVCacheManager:
@@ -67,9 +64,7 @@ class KVCacheManager:
             warnings += why
         self.routes = Routes(warnings=tuple(warnings)) + resolver.resolve(self._reachable_cases(draft_len))
         self._layouts = {
-            layer: PoolLayout.of(route.case, resolver.scale_order(route.library))
-            for route in self.routes.routes
-            for layer in route.layers
+            layer: PoolLayout.of(route) for route in self.routes.routes for layer in route.layers
         }
 
     def _reachable_cases(self, draft_len: int) -> dict[AttentionCase, list[int]]:
@@ -79,7 +74,9 @@ class KVCacheManager:
         cases: dict[AttentionCase, list[int]] = {}
         for layer in self.layers:
             for phase, query_len in query_lens.items():
-                case = AttentionCase(layer.spec, phase, self.page_size, layer.kv_dtype, self.device, query_len)
+                case = AttentionCase(
+                    layer.spec, phase, self.page_size, layer.kv_dtype, self.device, query_len
+                )
                 cases.setdefault(case, []).append(layer.index)
         return cases
 

@@ -1,0 +1,35 @@
+"""The order in which libraries are asked when `TLLM_FMHA_LIBS` does not say."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fmha_serve.core.case import AttentionCase, Dtype, Phase
+
+
+@dataclass(frozen=True)
+class DefaultOrder:
+    libraries: tuple[str, ...]
+    sms: Collection[int | None] | None = None
+    phases: Collection[Phase] = tuple(Phase)
+    kv_dtypes: Collection[Dtype] = tuple(Dtype)
+
+    def covers(self, case: AttentionCase) -> bool:
+        on_device = self.sms is None or case.device.sm in self.sms
+        return on_device and case.phase in self.phases and case.kv_dtype in self.kv_dtypes
+
+
+# The first row that covers a case gives its order. On a GPU `sdpa` is no hidden last resort.
+DEFAULT_ORDERS = (
+    DefaultOrder(("sdpa",), sms=[None]),
+    # We have not measured these architectures, so they follow TensorRT-LLM.
+    DefaultOrder(
+        ("flashinfer_trtllm_gen", "native", "flashinfer_xqa", "flashinfer_fa2"), sms=[100, 103, 107]
+    ),
+    # XQA would round the queries to FP8 here.
+    DefaultOrder(("native", "flashinfer_fa2"), sms=[90], kv_dtypes=[Dtype.FP8]),
+    DefaultOrder(("native", "flashinfer_xqa", "flashinfer_fa3", "flashinfer_fa2")),
+)
+
+
+def default_order(case: AttentionCase) -> tuple[str, ...]:
+    return next(row.libraries for row in DEFAULT_ORDERS if row.covers(case))

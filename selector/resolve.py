@@ -1,0 +1,81 @@
+"""Gives each case to the first library in the chain that can serve it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fmha_serve.backends.library import Refusal
+from fmha_serve.backends.registry import libraries
+from fmha_serve.core.case import AttentionCase, Dtype, ScaleOrder
+from fmha_serve.core.routes import Route
+from fmha_serve.selector.chain import VARIABLE, Chain
+from fmha_serve.selector.defaults import default_order
+from fmha_serve.selector.rules import required_instead, rule_refusals
+
+Cases = Mapping[AttentionCase, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Unrouted:
+    case: AttentionCase
+    layers: tuple[int, ...]
+    problem: str
+    reasons: Mapping[str, tuple[str, ...]]
+    """Why each library in the chain does not serve the case."""
+
+
+def resolve_cases(cases: Cases, chain: Chain) -> tuple[list[Route], list[Unrouted]]:
+    routes: list[Route] = []
+    unrouted: list[Unrouted] = []
+    # All phases of a layer read one pool, so each choice narrows the scale orders left for the next.
+    orders_left = {case.layer: list(ScaleOrder) for case in cases}
+    for case, layers in cases.items():
+        outcome = _resolve_case(case, tuple(layers), chain, orders_left[case.layer])
+        if isinstance(outcome, Unrouted):
+            unrouted.append(outcome)
+            continue
+        routes.append(outcome)
+        if case.kv_dtype is Dtype.NVFP4:
+            readable = libraries()[outcome.library].scale_orders
+            orders_left[case.layer] = [order for order in orders_left[case.layer] if order in readable]
+    return [
+        replace(route, scale_order=orders_left[route.case.layer][0])
+        if route.case.kv_dtype is Dtype.NVFP4
+        else route
+        for route in routes
+    ], unrouted
+
+
+def _resolve_case(
+    case: AttentionCase, layers: tuple[int, ...], chain: Chain, orders_left: Sequence[ScaleOrder]
+) -> Route | Unrouted:
+    pinned = case.layer.pinned_library
+    order = (pinned,) if pinned else chain.order(default_order(case))
+    passed_over: dict[str, tuple[str, ...]] = {}
+    for name in order:
+        if reasons := _reasons_against(name, case, orders_left):
+            passed_over[name] = reasons
+        elif required := required_instead(name, case):
+            passed_over[name] = (f"may not serve page size {case.page_size} on {case.device}",)
+            if refusals := _reasons_against(required, case, orders_left):
+                passed_over[required] = refusals
+            problem = f"this page size needs {required}, but {_why_not(required, name, order, refusals)}"
+            return Unrouted(case, layers, problem, passed_over)
+        else:
+            return Route(case, layers, name, passed_over, libraries()[name].rounds_queries(case))
+    return Unrouted(case, layers, f"no library in {VARIABLE} can serve it", passed_over)
+
+
+def _reasons_against(name: str, case: AttentionCase, orders_left: Sequence[ScaleOrder]) -> tuple[str, ...]:
+    library = libraries()[name]
+    refusals = [*library.refusals(case), *rule_refusals(name, case)]
+    if case.kv_dtype is Dtype.NVFP4 and not any(order in library.scale_orders for order in orders_left):
+        refusals.append(
+            Refusal(f"cannot read the {orders_left[0]} block scales that another phase's library needs")
+        )
+    return tuple(map(str, refusals))
+
+
+def _why_not(required: str, chosen: str, order: Sequence[str], refusals: Sequence[str]) -> str:
+    if required not in order:
+        return f"{VARIABLE} leaves it out"
+    return "it cannot serve here" if refusals else f"{VARIABLE} lists it after {chosen}"

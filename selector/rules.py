@@ -1,0 +1,70 @@
+"""Deployment rules that hold for one architecture, whatever the libraries themselves could do."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from fmha_serve.backends.library import Refusal
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec
+from fmha_serve.core.device import Device
+
+MINIMAX_M3_MSA = "minimax_m3_msa"
+"""The trait of a MiniMax-M3 deployment with `sparse_attention_config.implementation: msa`."""
+
+
+@dataclass(frozen=True)
+class ExtraPageSizes:
+    """One library serves these page sizes alone, and paged GQA layers of these sizes must use it."""
+
+    sm: int
+    page_sizes: Collection[int]
+    library: str
+    unaffected: Collection[str]
+    """Libraries that may serve such a layer all the same, because they do not read pages in place."""
+
+
+@dataclass(frozen=True)
+class DtypeDowngrade:
+    """A KV dtype is replaced, with a warning."""
+
+    sm: int
+    asked: Dtype
+    given: Dtype
+    exempt_trait: str
+    exempt_kind: LayerKind
+    """With that trait, layers of this kind keep their dtype. The others change without a warning."""
+
+
+EXTRA_PAGE_SIZES = (ExtraPageSizes(107, [128], "flashinfer_trtllm_gen", unaffected=["sdpa"]),)
+
+DTYPE_DOWNGRADES = (DtypeDowngrade(107, Dtype.NVFP4, Dtype.FP8, MINIMAX_M3_MSA, LayerKind.SPARSE),)
+
+
+def effective_kv_dtype(
+    layer: LayerSpec, asked: Dtype, device: Device, traits: Collection[str]
+) -> tuple[Dtype, list[str]]:
+    for rule in DTYPE_DOWNGRADES:
+        if (rule.sm, rule.asked) != (device.sm, asked):
+            continue
+        if rule.exempt_trait in traits:
+            return (asked if layer.kind is rule.exempt_kind else rule.given), []
+        return rule.given, [f"An {asked} KV cache is not supported on {device}: using {rule.given} instead."]
+    return asked, []
+
+
+def rule_refusals(library: str, case: AttentionCase) -> Iterator[Refusal]:
+    for rule in EXTRA_PAGE_SIZES:
+        if (rule.sm, rule.library) == (case.device.sm, library) and case.page_size not in rule.page_sizes:
+            sizes = ", ".join(map(str, rule.page_sizes))
+            yield Refusal(
+                f"on {case.device} serves only page size {sizes}, not {case.page_size}",
+                f"--set kv_cache_config.tokens_per_block={min(rule.page_sizes)}",
+            )
+
+
+def required_instead(library: str, case: AttentionCase) -> str | None:
+    """The library that must serve the case, if `library` may not."""
+    for rule in EXTRA_PAGE_SIZES:
+        applies = case.device.sm == rule.sm and case.page_size in rule.page_sizes
+        if applies and case.layer.kind is LayerKind.GQA and library not in (rule.library, *rule.unaffected):
+            return rule.library
+    return None

@@ -1,0 +1,77 @@
+"""Builds each route's kernel and proves it on the real device, before the server is ready."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fmha_serve.backends.library import Kernel
+from fmha_serve.backends.probe import Probe
+from fmha_serve.backends.registry import libraries
+from fmha_serve.core.batch import BatchLimits
+from fmha_serve.core.case import Phase
+from fmha_serve.core.errors import SetupError
+from fmha_serve.core.routes import Route
+from fmha_serve.selector.chain import VARIABLE
+from fmha_serve.selector.faults import describe_case
+
+# Relative L2 error. Right kernels give about 0.003, or 0.04 with FP8 queries; a lost scale, a wrong
+# mask or misordered block scales give ten times these limits.
+MAX_ERROR = 0.01
+MAX_ERROR_WITH_FP8_QUERIES = 0.1
+
+# Requests as (cached, new) tokens. Some end inside a page, and one is long enough to be split.
+PREFILL_REQUESTS = ((0, 150), (300, 41), (0, 1))
+CACHED_TOKENS = (1200, 0, 127, 45)
+
+
+def build_kernels(routes: Sequence[Route], limits: BatchLimits) -> list[Kernel]:
+    kernels: list[Kernel] = []
+    faults: list[str] = []
+    for route in routes:
+        with _noting_failure(route, faults):
+            kernels.append(libraries()[route.library].build(route.case, limits))
+    if faults:
+        raise SetupError(faults)
+    return kernels
+
+
+def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) -> None:
+    faults: list[str] = []
+    for route, kernel in kernels:
+        with _noting_failure(route, faults):
+            probe = Probe(route, _requests(route, limits))
+            kernel.plan(probe.batch)
+            error = probe.error(probe.run(kernel))
+            limit = MAX_ERROR_WITH_FP8_QUERIES if route.rounds_queries else MAX_ERROR
+            if not error <= limit:  # NaN fails too
+                faults.append(
+                    _fault(route, f"is wrong: its relative error is {error:.3g}, and the limit {limit}.")
+                )
+    if faults:
+        raise SetupError(faults)
+
+
+def _requests(route: Route, limits: BatchLimits) -> list[tuple[int, int]]:
+    """The sample requests, cut down to what the deployment's kernels were sized for."""
+    case = route.case
+    wanted = PREFILL_REQUESTS if case.phase is Phase.PREFILL else [(n, case.query_len) for n in CACHED_TOKENS]
+    requests = []
+    for cached, new in wanted[: min(limits.max_requests, limits.max_tokens)]:
+        if case.phase is Phase.PREFILL:
+            new = max(1, min(new, limits.max_tokens // len(wanted), limits.max_seq_len))
+        requests.append((max(0, min(cached, limits.max_seq_len - new)), new))
+    return requests
+
+
+@contextmanager
+def _noting_failure(route: Route, faults: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a kernel library can fail in any way, and the next route is still tried
+        faults.append(_fault(route, f"fails to build or run: {type(error).__name__}: {error}"))
+
+
+def _fault(route: Route, what: str) -> str:
+    return (
+        f"{route.library}, the route for {describe_case(route.case, route.layers)}, {what}\n"
+        f"To serve without it, leave it out of {VARIABLE}, as in {VARIABLE}=-{route.library}"
+    )
