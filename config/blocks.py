@@ -25,7 +25,7 @@ def _layer_ranges(text: str) -> list[range]:
 
 class KvCacheConfig(Block):
     dtype: KvDtype = None
-    layer_dtypes: dict[str, KvDtype] = {}
+    layer_dtypes: dict[str, KvDtype] = Field(default_factory=dict)
     """Exceptions to `dtype`, by layer or range of layers."""
 
     tokens_per_block: int = 32

@@ -28,14 +28,14 @@ class Settings(Block):
     chat_template: Text | None = None
     dtype: ModelDtype = None
     load_format: Annotated[Literal["auto", "dummy"], ANY_CASE] = "auto"
-    model_kwargs: dict[str, Any] = {}
+    model_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Laid over the model's config.json."""
 
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = "auto"
     kernel_dir: Path | None = None
     """The folder that `fmha-serve warm` fills and `serve` reads."""
 
-    env_overrides: dict[VariableName, str] = Field({}, repr=False)
+    env_overrides: dict[VariableName, str] = Field(default_factory=dict, repr=False)
 
     max_batch_size: PositiveInt = 2048
     max_num_tokens: PositiveInt = 8192

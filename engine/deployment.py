@@ -172,7 +172,8 @@ def _one_rank(spec: LayerSpec, ranks: int) -> LayerSpec:
         sizes = ", ".join(str(ways) for ways in range(1, spec.num_heads + 1) if splits(ways))
         raise ConfigError(
             f"tensor_parallel_size is {ranks}, but the {spec.role} model's {spec.num_heads} query and "
-            f"{spec.num_kv_heads} KV heads do not split that way. Use one of {sizes}, or --enable_attention_dp."
+            f"{spec.num_kv_heads} KV heads do not split that way. "
+            f"Use one of {sizes}, or --enable_attention_dp."
         )
     return replace(spec, num_heads=spec.num_heads // ranks, num_kv_heads=max(1, spec.num_kv_heads // ranks))
 

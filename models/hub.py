@@ -24,9 +24,9 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
 
 
-def config_folder(model: str, revision: str | None = None) -> Path:
+def config_folder(model: str, revision: str | None = None, *, also: Sequence[str] = ()) -> Path:
     """A folder with `config.json`, and with the other `CONFIG_FILES` that the checkpoint has."""
-    folder = _fetch(model, revision, CONFIG_FILES, progress=False)
+    folder = _fetch(model, revision, [*CONFIG_FILES, *also], progress=False)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{model} has no config.json. Name a checkpoint in the Hugging Face format.")
     return folder
@@ -40,7 +40,7 @@ def tokenizer_folder(name: str, revision: str | None = None) -> Path:
 def weight_files(model: str, revision: str | None = None) -> list[Path]:
     """The checkpoint's safetensors files. A download shows its progress."""
     # Going by the index leaves out the second copy of the weights that some repositories hold.
-    index = read_json(_fetch(model, revision, [WEIGHT_INDEX], progress=False) / WEIGHT_INDEX)
+    index = read_json(config_folder(model, revision, also=[WEIGHT_INDEX]) / WEIGHT_INDEX)
     names = sorted(set(index.get("weight_map", {}).values())) or [SINGLE_WEIGHT_FILE]
     folder = _fetch(model, revision, [glob.escape(name) for name in names], progress=True)
     if missing := [name for name in names if not (folder / name).is_file()]:

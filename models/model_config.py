@@ -140,7 +140,7 @@ class ModelConfig(Section):
         """The facts about this model that the selector's rules depend on."""
         if settings.sparse_attention_config:
             raise ConfigError(
-                f"sparse_attention_config is for MiniMax-M3, and the model is a {self.architecture}. Remove it."
+                f"sparse_attention_config is for MiniMax-M3, not for {self.architecture}. Remove it."
             )
         return frozenset()
 
