@@ -1,0 +1,53 @@
+"""Rotary position embeddings, with the published ways of stretching their context."""
+
+import math
+
+import torch
+
+from fmha_serve.models.model_config import Rope
+
+
+class Rotary:
+    def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
+        natural = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+        slowed = _share_slowed(rope, natural)
+        self._frequencies = (natural * (1 - slowed) + natural / rope.factor * slowed).to(device)
+        self._gain = _yarn_gain(rope) if rope.rope_type == "yarn" else 1.0
+
+    def cos_sin(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """FP32 [tokens, head_dim / 2] each. Made once a step, so no table grows with the context."""
+        angles = positions[:, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self._gain == 1 else (cos * self._gain, sin * self._gain)
+
+
+def _share_slowed(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor | float:
+    """For each channel pair, from 0 (turns as it was trained) to 1 (turns `factor` times slower)."""
+    trained_len, num_pairs = rope.original_max_position_embeddings, len(frequencies)
+    if rope.rope_type == "llama3":
+        turns = frequencies * trained_len / (2 * math.pi)
+        return 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
+    if rope.rope_type == "yarn":
+        first, last = (
+            num_pairs * math.log(trained_len / (2 * math.pi * turns), rope.rope_theta)
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        return _ramp(torch.arange(num_pairs), max(first, 0), min(last, 2 * num_pairs - 1))
+    return {"default": 0.0, "linear": 1.0}[rope.rope_type]
+
+
+def _ramp(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    return ((values - low) / (high - low or 1e-3)).clamp(0, 1)
+
+
+def _yarn_gain(rope: Rope) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
+
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    if rope.mscale and rope.mscale_all_dim:
+        return gain(rope.mscale) / gain(rope.mscale_all_dim)
+    return gain(1)

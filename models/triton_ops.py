@@ -1,0 +1,108 @@
+"""The functions of `torch_ops`, each as one kernel that computes in FP32.
+
+The number of tokens appears only in the grid, and every tensor starts where its allocation starts.
+So Triton has nothing to specialise on, and one compilation serves every batch.
+"""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
+import torch
+import triton
+import triton.language as tl
+
+_HEADS_PER_PROGRAM = 8
+_CHANNELS_PER_PROGRAM = 1024
+
+
+@triton.jit
+def add_rms_norm_kernel(
+    hidden, residual, weight, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    channels = tl.arange(0, BLOCK)
+    live = channels < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + channels
+    gain = tl.load(weight + channels, live).to(tl.float32)
+    total = tl.load(hidden + at, live, 0.0).to(tl.float32) + tl.load(residual + at, live, 0.0).to(tl.float32)
+    tl.store(residual + at, total, live)
+    tl.store(hidden + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain, live)
+
+
+@triton.jit
+def norm_and_rotate_kernel(
+    heads,
+    cos,
+    sin,
+    norm_weights,
+    EPS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    live = (head < NUM_HEADS) & (pair < HALF)
+    within = head * (2 * HALF) + pair
+    at = heads + token * TOKEN_STRIDE + within
+    low = tl.load(at, live, 0.0).to(tl.float32)
+    high = tl.load(at + HALF, live, 0.0).to(tl.float32)
+    if norm_weights is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + EPS)[:, None]
+        low *= scale * tl.load(norm_weights + within, live).to(tl.float32)
+        high *= scale * tl.load(norm_weights + within + HALF, live).to(tl.float32)
+    cosine = tl.load(cos + token * HALF + pair, pair < HALF)
+    sine = tl.load(sin + token * HALF + pair, pair < HALF)
+    tl.store(at, low * cosine - high * sine, live)
+    tl.store(at + HALF, high * cosine + low * sine, live)
+
+
+@triton.jit
+def silu_and_mul_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = channels < WIDTH
+    at = gate_up + token * (2 * WIDTH) + channels
+    gate = tl.load(at, live, 0.0).to(tl.float32)
+    up = tl.load(at + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + channels, gate * tl.sigmoid(gate) * up, live)
+
+
+def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+    num_tokens, width = hidden.shape
+    block = triton.next_power_of_2(width)
+    num_warps = min(max(block // 512, 1), 16)
+    add_rms_norm_kernel[(num_tokens,)](hidden, residual, weight, eps, width, block, num_warps=num_warps)
+
+
+def norm_and_rotate(
+    heads: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    norm_weights: torch.Tensor | None,
+    eps: float,
+) -> None:
+    num_tokens, num_heads, head_dim = heads.shape
+    half = head_dim // 2
+    norm_and_rotate_kernel[num_tokens, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](
+        heads,
+        cos,
+        sin,
+        norm_weights,
+        eps,
+        TOKEN_STRIDE=heads.stride(0),
+        NUM_HEADS=num_heads,
+        HALF=half,
+        BLOCK_HEADS=_HEADS_PER_PROGRAM,
+        BLOCK_HALF=triton.next_power_of_2(half),
+        num_warps=2,
+    )
+
+
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+    num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, width)
+    grid = num_tokens, triton.cdiv(width, _CHANNELS_PER_PROGRAM)
+    silu_and_mul_kernel[grid](gate_up, out, width, _CHANNELS_PER_PROGRAM)
+    return out
