@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT_TOKENS = 4
-_HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
@@ -19,7 +19,7 @@ class Detokenizer:
         self._held: list[int] = []
         context = list(after[-_CONTEXT_TOKENS:])
         # A stream that starts inside a character would repeat the context once the character is whole.
-        self._restart([] if self._decode(context).endswith(_HALF_A_CHARACTER) else context)
+        self._restart([] if self._decode(context).endswith(HALF_A_CHARACTER) else context)
 
     def push(self, token_id: int) -> str:
         """The text that this token completes: nothing while a character is still missing bytes."""
