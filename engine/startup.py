@@ -1,5 +1,6 @@
 """From a deployment to a warm runner. Whatever can fail quickly comes before the weights."""
 
+import gc
 import logging
 import time
 from collections.abc import Iterable, Iterator
@@ -103,6 +104,7 @@ def _run(runner: Runner, steps: Iterable[Step]) -> None:
 
 
 def _free_bytes_at_peak(runner: Runner, steps: Iterable[Step]) -> int:
+    gc.collect()  # an earlier engine of this process may still hold memory and graphs
     torch.cuda.reset_peak_memory_stats()
     _run(runner, steps)
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

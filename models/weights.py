@@ -60,16 +60,14 @@ class Checkpoint(Weights):
     def _scale(self, name: str) -> float:
         scale = float(self._stored(name).float().max())  # of scales for each head, the largest clips none
         if not 0 < scale < math.inf:
-            raise ConfigError(
-                f"{name} in {self._folder} is {scale}, but a scale must be positive and finite."
-            )
+            raise ConfigError(f"{name} in {self._folder} is {scale}. A scale must be positive and finite.")
         return scale
 
     def _fill(self, name: str, target: torch.Tensor) -> None:
         stored = self._stored(name)
         if stored.dtype not in _UNQUANTIZED:
             raise ConfigError(
-                f"{name} in {self._folder} is stored as {stored.dtype}. Use a checkpoint in bf16, fp16 or fp32."
+                f"{name} in {self._folder} is stored as {stored.dtype}. It must be bf16, fp16 or fp32."
             )
         if stored.shape != target.shape:
             raise ConfigError(
