@@ -29,7 +29,7 @@ class KvCacheConfig(Block):
     """Exceptions to `dtype`, by layer or range of layers."""
 
     tokens_per_block: int = 32
-    free_gpu_memory_fraction: float = Field(0.9, gt=0, le=1)
+    free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     max_tokens: PositiveInt | None = None
     max_gpu_total_bytes: NonNegativeInt = 0
     """0 sets no limit."""
@@ -87,7 +87,7 @@ class CudaGraphConfig(Block):
 
 class SpeculativeConfig(Block):
     decoding_type: Annotated[Literal["eagle3", "eagle", "mtp", "ngram", "draft_target"], ANY_CASE]
-    max_draft_len: PositiveInt
+    max_draft_len: PositiveInt = 1
     speculative_model: Text | None = None
     eagle3_one_model: bool = True
 
@@ -101,7 +101,9 @@ class SpeculativeConfig(Block):
         return self.decoding_type != "draft_target" and self.eagle3_one_model
 
     @model_validator(mode="after")
-    def _names_its_model(self) -> Self:
+    def _has_what_its_type_needs(self) -> Self:
+        if self.decoding_type != "mtp" and "max_draft_len" not in self.model_fields_set:
+            raise ValueError(f"decoding_type {self.decoding_type} needs max_draft_len")
         if self.has_draft_model and not self.speculative_model:
             raise ValueError(
                 f"decoding_type {self.decoding_type} needs speculative_model, the draft checkpoint"

@@ -118,4 +118,5 @@ def _assignment(text: str) -> Tree:
         raise ConfigError(
             f"--set {text} has no value. Write KEY=VALUE, as in --set kv_cache_config.dtype=fp8"
         )
-    return nested(key.strip(), parse_yaml(value, f"--set {key}"))
+    # An empty value would be YAML's null, and `--set api_key=$UNSET` would then turn the key check off.
+    return nested(key.strip(), parse_yaml(value, f"--set {key}") if value.strip() else "")

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 
 from fmha_serve.config.blocks import CudaGraphConfig, KvCacheConfig, SparseAttentionConfig, SpeculativeConfig
 from fmha_serve.config.triage import triage
@@ -15,6 +15,7 @@ from fmha_serve.config.values import ANY_CASE, Block, LogLevel, ModelDtype, Text
 from fmha_serve.core.errors import ConfigError
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 class Settings(Block):
@@ -35,7 +36,7 @@ class Settings(Block):
     kernel_dir: Path | None = None
     """The folder that `fmha-serve warm` fills and `serve` reads."""
 
-    env_overrides: dict[VariableName, str] = Field(default_factory=dict, repr=False)
+    env_overrides: dict[VariableName, VariableValue] = Field(default_factory=dict, repr=False)
 
     max_batch_size: PositiveInt = 2048
     max_num_tokens: PositiveInt = 8192
@@ -50,9 +51,9 @@ class Settings(Block):
     sparse_attention_config: SparseAttentionConfig | None = None
 
     host: Text = "localhost"
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     served_model_name: Text | None = None
-    api_key: SecretStr | None = Field(None, min_length=1)
+    api_key: SecretStr | None = None
     report_addr: Path | None = None
     """A file that gets the bound host:port."""
 
@@ -61,6 +62,14 @@ class Settings(Block):
 
     _ignored_keys: tuple[str, ...] = ()
     _unserved_keys: tuple[str, ...] = ()
+
+    @field_validator("api_key")
+    @classmethod
+    def _is_not_blank(cls, key: SecretStr | None) -> SecretStr | None:
+        # An unset shell variable must not turn the key check off.
+        if key is not None and not key.get_secret_value().strip():
+            raise ValueError("the key is empty. Give one, or leave it out to serve without a key")
+        return key
 
     @classmethod
     def build(cls, /, **keys: Any) -> Self:

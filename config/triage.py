@@ -70,10 +70,7 @@ def triage(tree: Mapping[str, Any], schema: type[BaseModel]) -> Triage:
             faults.append(f"Unknown key {key!r}.{_suggestion(key, [*known, *blocks])}")
         elif value not in (None, {}):
             faults.append(f"{key} is {value!r}: expected a mapping of keys to values.")
-    faults += [
-        f"{key} asks for {KEYS[key].feature}, which fmha-serve does not support. Remove it."
-        for key in named[Fate.REFUSED]
-    ]
+    faults += map(_refusal, named[Fate.REFUSED])
     ignored, unserved = (tuple(sorted(named[fate])) for fate in (Fate.IGNORED, Fate.UNSERVED))
     return Triage(merged(*kept), ignored, unserved, tuple(faults))
 
@@ -85,6 +82,11 @@ def _entries(tree: Tree, blocks: set[str]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{name}", inner) for name, inner in value.items())
         else:
             yield key, value
+
+
+def _refusal(key: str) -> str:
+    harmless = f", or set it to {KEYS[key].harmless[0]}" if KEYS[key].harmless else ""
+    return f"{key} asks for {KEYS[key].feature}, which fmha-serve does not support. Remove it{harmless}."
 
 
 def _suggestion(key: str, known: list[str]) -> str:

@@ -74,6 +74,6 @@ def explain(error: ValidationError, secret: str | None = None) -> str:
         if fault["type"] == "model_type":
             reason = "expected a mapping of keys to values"
         shown = "" if key == secret or isinstance(fault["input"], Mapping) else f" is {fault['input']!r}"
-        return f"{key}{shown}: {reason[0].lower()}{reason[1:]}."
+        return f"{key}{shown}: {reason[0].lower()}{reason[1:]}." if key else f"{reason}."
 
     return "\n".join(map(line, error.errors()))

@@ -28,7 +28,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", yaml.SafeLoader.construct_scalar)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
@@ -38,7 +38,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         opened = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{source}{line}: {error.problem}{opened}.") from None
+        pasted = error.problem_mark and "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or "")
+        hint = " The text holds no-break spaces, which YAML does not take for spaces." if pasted else ""
+        raise ConfigError(f"{source}{line}: {error.problem}{opened}.{hint}") from None
     except yaml.reader.ReaderError as error:
         before = text[: error.position]
         number = 1 + (before.count(b"\n") if isinstance(before, bytes) else before.count("\n"))

@@ -91,8 +91,9 @@ def _fetch(name: str, revision: str | None, patterns: Sequence[str], *, progress
         ) from error
     except errors.RevisionNotFoundError as error:
         raise ConfigError(f"{name} has no revision {revision!r}. Check --revision.") from error
-    except OSError as error:
+    except Exception as error:  # a broken transfer raises its HTTP client's errors, which differ by version
         raise ConfigError(
-            f"{name} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the name and "
-            f"the network, or name a folder.\nThe cause: {' '.join(str(error).split())}"
+            f"{name} is not a folder, and cannot be fetched from the Hugging Face Hub. Check the name"
+            f"{', the revision' if revision else ''} and the network, or name a folder.\n"
+            f"The cause: {' '.join(str(error).split())}"
         ) from error

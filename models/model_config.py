@@ -4,15 +4,17 @@ A family is a subclass that states what differs; `families.registry.read_model_c
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
-    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
@@ -36,7 +38,7 @@ class Section(BaseModel):
 class Rope(Section):
     """`rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
 
-    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_type: str = "default"
     rope_theta: PositiveFloat = 10000.0
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt
@@ -98,10 +100,13 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_implied_sizes(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        heads, hidden = (str(keys.get(name)) for name in ("num_attention_heads", "hidden_size"))
-        implied = {"num_key_value_heads": keys.get("num_attention_heads")}
-        if cls.model_fields["head_dim"].is_required() and (heads + hidden).isdecimal() and int(heads):
-            implied["head_dim"] = int(hidden) // int(heads)
+        implied: dict[str, Any] = {}
+        with suppress(ValidationError):  # the fields themselves report it
+            sizes = keys.get("hidden_size"), keys.get("num_attention_heads")
+            hidden, heads = map(TypeAdapter(PositiveInt).validate_python, sizes)
+            implied["num_key_value_heads"] = heads
+            if cls.model_fields["head_dim"].is_required():
+                implied["head_dim"] = hidden // heads
         return implied | keys
 
     @model_validator(mode="after")

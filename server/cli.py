@@ -5,9 +5,10 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import NoReturn
 
+from fmha_serve import __version__
 from fmha_serve.config import flags
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, FmhaServeError, did_you_mean
@@ -73,7 +74,7 @@ def _dispatch(words: list[str]) -> None:
     if words[0] in ("-h", "--help"):
         print(OVERVIEW)
     elif words[0] == "--version":
-        print(f"fmha-serve {metadata.version('fmha-serve')}")
+        print(f"fmha-serve {__version__}")
     elif words[0] in TRTLLM_ONLY_COMMANDS:
         raise ConfigError(
             f"trtllm-serve's `{words[0]}` is not supported. The commands: {', '.join(COMMANDS)}."

@@ -3,6 +3,7 @@
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.case import LayerKind, LayerSpec
 from fmha_serve.models.model_config import ModelConfig, Section
+from fmha_serve.selector.rules import MINIMAX_M3_MSA
 
 
 class SparseAttention(Section):
@@ -28,7 +29,5 @@ class MiniMaxM3(ModelConfig):
         ]
 
     def traits(self, settings: Settings) -> frozenset[str]:
-        from fmha_serve.selector.rules import MINIMAX_M3_MSA
-
         sparse = settings.sparse_attention_config
         return frozenset({MINIMAX_M3_MSA} if sparse and sparse.implementation == "msa" else ())

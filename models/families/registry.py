@@ -53,7 +53,8 @@ def read_model_config(
     except (AttributeError, KeyError, TypeError) as error:
         raise ConfigError(f"{source} has a value of the wrong shape: {error}") from error
     family = _family(model, architecture)
-    _refuse_unknown_overrides(changes, {*stated, *family.model_fields, *spellings.INPUT_KEYS})
+    settable = family.model_fields.keys() - spellings.DERIVED_FIELDS
+    _refuse_unknown_overrides(changes, {*stated, *settable, *spellings.INPUT_KEYS})
     try:
         return family.model_validate(keys)
     except ValidationError as error:

@@ -11,8 +11,11 @@ OLD_NAMES = {
     "rope_scaling": "rope_parameters",
     "model_max_length": "max_position_embeddings",
 }
-INPUT_KEYS = ("architectures", "eos_token_id", "quantization_config", "rope_parameters")
+INPUT_KEYS = ("architectures", "eos_token_id", "quantization_config", "rope_parameters", "rope_theta")
 """Keys that are read here and are not fields of `ModelConfig`."""
+
+DERIVED_FIELDS = ("architecture", "eos_token_ids", "quantization", "rope")
+"""Fields of `ModelConfig` that are not keys of config.json."""
 
 KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
 
@@ -33,17 +36,21 @@ def current(config: Mapping[str, Any]) -> Tree:
         keys["rope_parameters"] = {
             "rope_type" if key == "type" else key: value for key, value in rope.items()
         }
-    if theta := keys.pop("rope_theta", None):
-        keys["rope_parameters"] = {"rope_theta": theta, **(keys.get("rope_parameters") or {})}
+        # Theta stands apart until the end, so that an override which turns scaling off leaves it be.
+        if theta := keys["rope_parameters"].pop("rope_theta", None):
+            keys["rope_theta"] = theta
     return keys
 
 
 def completed(keys: Tree, generation: Tree, modelopt: Tree) -> Tree:
     """Adds what generation_config.json and hf_quant_config.json say."""
     keys = _without_unset(keys)
-    rope = {"original_max_position_embeddings": keys.get("max_position_embeddings", 1)}
+    rope = {
+        "rope_theta": keys.get("rope_theta"),
+        "original_max_position_embeddings": keys.get("max_position_embeddings"),
+    }
     return keys | {
-        "rope_parameters": rope | _without_unset(keys.get("rope_parameters", {})),
+        "rope_parameters": _without_unset(rope) | _without_unset(keys.get("rope_parameters", {})),
         "eos_token_ids": [*_listed(keys.get("eos_token_id")), *_listed(generation.get("eos_token_id"))],
         "quantization": _quantization(modelopt.get("quantization", {}) | keys.get("quantization_config", {})),
     }

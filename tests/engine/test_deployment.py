@@ -1,0 +1,144 @@
+import os
+
+import pytest
+
+from fmha_serve.config.settings import Settings
+from fmha_serve.core.device import CPU, describe_gpu
+from fmha_serve.core.errors import ConfigError, SetupError
+from fmha_serve.engine.deployment import plan_deployment
+from tests.config.checkpoints import DENSE_M3, EAGLE3, write_checkpoint
+
+H100 = describe_gpu(90)
+NGRAM = {"decoding_type": "NGram", "max_draft_len": 2}
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+
+def describe(model, device=H100, **keys):
+    return plan_deployment(Settings.build(model=model, **keys), device, serving=False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "heads"),
+    [
+        ({"tensor_parallel_size": 2}, (4, 1)),
+        ({"tensor_parallel_size": 8}, (1, 1)),
+        ({"tensor_parallel_size": 8, "enable_attention_dp": True}, (8, 2)),
+    ],
+)
+def test_heads_per_rank(tmp_path, keys, heads):
+    deployment = describe(write_checkpoint(tmp_path), **keys)
+    assert {(layer.spec.num_heads, layer.spec.num_kv_heads) for layer in deployment.cache.layers} == {heads}
+    assert deployment.bytes_per_token == 4 * 2 * heads[1] * 128 * 2
+
+
+def test_the_kv_dtype_is_the_layers_then_the_caches_then_the_checkpoints_then_the_models(tmp_path):
+    def kv_dtypes(**cache):
+        return [layer.kv_dtype for layer in describe(model, kv_cache_config=cache).cache.layers]
+
+    model = write_checkpoint(tmp_path, torch_dtype="float16")
+    assert kv_dtypes() == ["fp16"] * 4
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"kv_cache_quant_algo": "FP8"}}')
+    assert kv_dtypes() == ["fp8"] * 4
+    assert kv_dtypes(dtype="nvfp4", layer_dtypes={"0, 2-3": "fp16", 3: "auto"}) == [
+        "fp16",
+        "nvfp4",
+        "fp16",
+        "fp8",
+    ]
+
+
+def test_an_fp32_checkpoint_stays_fp32_on_the_cpu_only(tmp_path):
+    model = write_checkpoint(tmp_path, torch_dtype="float32")
+    on_gpu = describe(model)
+    assert (describe(model, CPU).dtype, on_gpu.dtype) == ("fp32", "bf16")
+    assert "runs in bf16" in on_gpu.routes.warnings[0]
+
+
+def test_limits_and_graph_sizes(tmp_path):
+    model = write_checkpoint(tmp_path)
+    deployment = describe(model, max_num_tokens=6)
+    assert (deployment.limits.max_requests, deployment.limits.max_seq_len) == (6, 4096)
+    assert deployment.graph_batch_sizes == (1, 2, 4, 6)
+    assert describe(model, cuda_graph_config=None).graph_batch_sizes == ()
+    assert describe(model, CPU).graph_batch_sizes == ()
+
+
+@pytest.mark.parametrize(
+    ("speculation", "shared", "own"),
+    [
+        ({"decoding_type": "Eagle3"}, 5, None),
+        ({"decoding_type": "Eagle3", "eagle3_one_model": False}, 4, 1),
+        ({"decoding_type": "Draft_Target"}, 4, 1),
+    ],
+)
+def test_the_draft_has_its_own_shape_in_a_shared_or_a_separate_cache(tmp_path, speculation, shared, own):
+    draft = {"speculative_model": write_checkpoint(tmp_path / "draft", EAGLE3), "max_draft_len": 3}
+    deployment = describe(write_checkpoint(tmp_path), speculative_config=speculation | draft)
+    assert len(deployment.cache.layers) == shared
+    assert (deployment.draft_cache and len(deployment.draft_cache.layers)) == own
+    drafts = [route for route in deployment.routes.routes if route.case.layer.role == "draft"]
+    assert [(route.layers, route.case.layer.num_heads, route.case.query_len) for route in drafts] == [
+        ((4,), 64, query_len) for query_len in (1, 1, 4)
+    ]
+    assert deployment.bytes_per_token == (4 * 2 + 4) * 2 * 128 * 2
+
+
+def test_the_faults_of_both_caches_come_in_one_error(tmp_path):
+    model = write_checkpoint(tmp_path)
+    speculation = {"decoding_type": "Draft_Target", "max_draft_len": 1, "speculative_model": model}
+    with pytest.raises(SetupError, match=r"(?s)target layers 0-3.*draft layers 4-7.*env_overrides sets"):
+        describe(model, CPU, speculative_config=speculation, env_overrides={"TLLM_FMHA_LIBS": "flashinfer"})
+
+
+def test_env_overrides_can_set_the_chain(tmp_path):
+    os.environ["TLLM_FMHA_LIBS"] = "native"
+    deployment = describe(write_checkpoint(tmp_path), env_overrides={"TLLM_FMHA_LIBS": "sdpa"})
+    assert {route.library for route in deployment.routes.routes} == {"sdpa"}
+
+
+def test_ignored_keys_are_named_in_one_log_line(tmp_path, caplog):
+    describe(write_checkpoint(tmp_path), print_iter_log=True, moe_config={"backend": "TRTLLM"})
+    [line] = caplog.messages
+    assert line.endswith("moe_config.backend, print_iter_log")
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "feature"),
+    [
+        ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
+        ({}, {"speculative_config": NGRAM}, "speculative decoding"),
+        ({}, {"reasoning_parser": "qwen3"}, "reasoning_parser"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, {}, "mixture-of-experts"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized weights (awq)"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "'dynamic'"),
+        ({"hidden_act": "gelu"}, {}, "'gelu'"),
+    ],
+)
+def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
+    model = write_checkpoint(tmp_path, **config)
+    routes = describe(model, **keys).routes
+    assert routes.routes and feature in routes.warnings[0]
+    with pytest.raises(ConfigError, match="cannot serve") as error:
+        plan_deployment(Settings.build(model=model, **keys), H100)
+    assert feature in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "message"),
+    [
+        ({}, {"tensor_parallel_size": 3}, "Use one of 1, 2, 4, 8"),
+        ({}, {"max_seq_len": 4097}, "context is 4096 tokens"),
+        ({}, {"kv_cache_config": {"layer_dtypes": {"2-4": "fp8"}}}, "layers are 0-3"),
+        ({}, {"speculative_config": {"decoding_type": "MTP"}}, "has no MTP layer"),
+        ({}, {"sparse_attention_config": {"algorithm": "minimax_m3"}}, "is for MiniMax-M3"),
+        ({"quantization_config": {"kv_cache_quant_algo": "INT8"}}, {}, "declares a KV cache in int8"),
+        (DENSE_M3, {"kv_cache_config": {"tokens_per_block": 32}}, "needs pages of 128"),
+    ],
+)
+def test_settings_that_do_not_fit_the_model(tmp_path, config, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        describe(write_checkpoint(tmp_path, **config), **keys)
