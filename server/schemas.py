@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
     Field,
     Strict,
     ValidatorFunctionWrapHandler,
@@ -26,8 +25,8 @@ MAX_SEQUENCES = 1024
 MAX_MESSAGES = 16384
 MAX_CACHE_SALT_LENGTH = 256
 
-Texts = Annotated[list[str], FailFast()]
-TokenIds = Annotated[list[int], FailFast()]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 # Features that are not built. Clients often send the value that asks for nothing, and that is accepted.
 _INERT_VALUES: dict[str, tuple[object, ...]] = {
@@ -119,7 +118,7 @@ class GenerationRequest(Schema):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], FailFast()]
+    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
     max_tokens: int | None = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -147,7 +146,7 @@ class TextPart(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], FailFast()]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
     name: str | None = None
 
     @field_validator("content", mode="wrap")
@@ -157,7 +156,7 @@ class Message(Schema):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], FailFast(), Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)

@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from fmha_serve import LLM, SamplingParams
+from fmha_serve.config.settings import Settings
+from fmha_serve.core.errors import ConfigError, RequestError
+from fmha_serve.engine.generation import Generation, GenerationError
+from fmha_serve.engine.outputs import FinishReason, StepOutput
+from fmha_serve.engine.text import load_codec
+from tests.server.process import environment, write_config
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    """Random weights from a folder that holds nothing but config.json."""
+    return LLM(write_config(tmp_path_factory.mktemp("bare")), load_format="dummy", device="cpu")
+
+
+def test_importing_the_package_loads_no_torch():
+    program = "import sys; from fmha_serve import SamplingParams; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], env=environment()).returncode == 0
+
+
+def test_token_ids_need_no_tokenizer(bare):
+    params = [SamplingParams(max_tokens=3, n=2, seed=0), SamplingParams(max_tokens=5, logprobs=1)]
+    first, second = bare.generate([[1, 2, 3], [4]], params)
+    assert [(each.index, len(each.token_ids), each.finish_reason) for each in first.outputs] == [
+        (0, 3, "length"),
+        (1, 3, "length"),
+    ]
+    assert (second.prompt_token_ids, len(second.outputs[0].logprobs)) == ([4], 5)
+    assert bare.generate([1, 2, 3], params[0]) == first
+    assert bare.generate([]) == []
+    assert all(route["calls"] > 0 for route in bare.routes()["routes"])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "words"),
+    [
+        ([[1], "text"], GREEDY, "no tokenizer"),
+        ([1], SamplingParams(stop="x"), "no tokenizer"),
+        ([[1], [1] * 256], GREEDY, "256 tokens"),
+        ([[1], [2]], [GREEDY], "one for each"),
+    ],
+)
+def test_one_bad_prompt_refuses_the_call_and_leaves_no_work(bare, prompts, params, words):
+    with pytest.raises(RequestError, match=words):
+        bare.generate(prompts, params)
+    assert bare.engine.stats.num_waiting == bare.engine.stats.num_running == 0
+
+
+def test_an_interrupted_call_leaves_no_work(bare, monkeypatch):
+    step = bare.engine.step
+
+    def interrupted_step():
+        step()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bare.engine, "step", interrupted_step)
+        bare.generate([[1], [2]], GREEDY)
+    assert bare.engine.stats.num_waiting == bare.engine.stats.num_running == 0
+    assert len(bare.generate([1], GREEDY).outputs[0].token_ids) == 12
+
+
+def test_a_request_that_the_engine_fails_raises():
+    [choice] = Generation([1], GREEDY, codec=None).choices
+    with pytest.raises(GenerationError, match="not finite"):
+        choice.advance(StepOutput(0, (), finish_reason=FinishReason.ERROR, error="not finite"))
+
+
+@pytest.mark.real_model
+def test_the_real_model_continues_text_and_replies(real_model):
+    llm = LLM(real_model, device="cpu", dtype="float32", max_seq_len=128, kv_cache_config={"max_tokens": 512})
+    result = llm.generate("The capital of France is", SamplingParams(temperature=0, stop="."))
+    [output] = result.outputs
+    assert result.prompt == "The capital of France is"
+    assert (output.text, output.finish_reason, output.stop_reason) == (" Paris", "stop", ".")
+    assert llm.engine.stats.num_running == 0
+
+    question = [{"role": "user", "content": "What is the capital of Japan?"}]
+    assert "Tokyo" in llm.chat(question, GREEDY).outputs[0].text
+    assert ["Tokyo" in each.outputs[0].text for each in llm.chat([question] * 2, GREEDY)] == [True, True]
+
+
+@pytest.mark.real_model
+def test_a_stop_inside_a_step_of_many_tokens_drops_the_rest(real_model):
+    tokens = transformers.AutoTokenizer.from_pretrained(real_model).encode("one two three four")
+    generation = Generation([1], SamplingParams(stop="wo t"), load_codec(Settings.build(model=real_model)))
+    part = generation.choices[0].advance(StepOutput(0, tuple(tokens), finish_reason=FinishReason.LENGTH))
+    assert (part.text, part.token_ids, part.finish_reason) == ("one t", tokens[:3], "stop")
+    assert generation.usage.completion_tokens == 3
+
+
+@pytest.mark.real_model
+def test_a_chat_template_comes_from_a_file_and_runs_in_a_sandbox(real_model, tmp_path):
+    def render(template, **variables):
+        codec = load_codec(Settings.build(model=real_model, chat_template=template))
+        return codec.render_chat([{"role": "user", "content": "{{ 6 * 7 }}"}], variables=variables)
+
+    (tmp_path / "chat.jinja").write_text("{{ greeting }} {{ messages[0].content }}")
+    assert render(str(tmp_path / "chat.jinja"), greeting="Hi") == "Hi {{ 6 * 7 }}"
+    with pytest.raises(RequestError, match="unsafe"):
+        render("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(ConfigError, match="readable file"):
+        render(str(tmp_path / "absent.jinja"))

@@ -1,0 +1,334 @@
+"""The HTTP API, on one server: a tiny random model behind the real tokenizer."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import torch
+import transformers
+
+import fmha_serve
+from fmha_serve.server.guards import MAX_BODY_BYTES
+from tests.server.process import TINY_CONFIG, serving
+
+pytestmark = pytest.mark.real_model
+
+KEY = "key-7f3a-marker"
+PROMPT = "Once upon a time"
+MESSAGES = [{"role": "user", "content": "Hello there"}]
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+both_modes = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+
+
+@pytest.fixture(scope="module")
+def tokenizer(real_model):
+    return transformers.AutoTokenizer.from_pretrained(real_model)
+
+
+@pytest.fixture(scope="module")
+def reference(tokenizer):
+    torch.manual_seed(0)
+    differences = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**TINY_CONFIG | differences, initializer_range=0.3)
+    ).eval()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tokenizer, reference):
+    folder = tmp_path_factory.mktemp("api")
+    reference.save_pretrained(folder / "tiny")
+    tokenizer.save_pretrained(folder / "tiny")
+    with serving(folder, folder / "tiny", "--device", "cpu", "--log_level", "debug", api_key=KEY) as server:
+        yield server
+
+
+def merge(whole, part):
+    """Adds a chunk's fields to a choice, as a client does."""
+    for name, value in part.items():
+        if isinstance(value, dict):
+            merge(whole.setdefault(name, {}), value)
+        else:
+            whole[name] = whole[name] + value if name in whole and name != "index" else value
+
+
+def call(create, stream, **request):
+    """The choices and the usage as plain data, in the same shape for either mode."""
+    if not stream:
+        reply = create(**request).model_dump(exclude_none=True)
+        return reply["choices"], reply["usage"]
+    *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
+    assert last.choices == [] and len({chunk.id for chunk in [*chunks, last]}) == 1
+    choices = {}
+    for chunk in chunks:
+        for part in chunk.model_dump(exclude_none=True)["choices"]:
+            choice = choices.setdefault(part["index"], {})
+            assert "finish_reason" not in choice
+            merge(choice, {"message" if name == "delta" else name: value for name, value in part.items()})
+    return [choices[index] for index in sorted(choices)], last.usage.model_dump(exclude_none=True)
+
+
+def complete(server, stream=False, prompt=PROMPT, **fields):
+    return call(server.client.completions.create, stream, model="tiny", prompt=prompt, extra_body=fields)
+
+
+def chat(server, stream=False, messages=MESSAGES, **fields):
+    create = server.client.chat.completions.create
+    return call(create, stream, model="tiny", messages=messages, extra_body={"max_tokens": 12} | fields)
+
+
+def tokens_of(server, **fields):
+    return [choice["token_ids"] for choice in complete(server, **fields)[0]]
+
+
+def test_it_describes_itself(server):
+    assert server.http.base_url.host == "127.0.0.1"
+    assert server.model == "tiny"
+    assert server.http.get("/version").json() == {"version": fmha_serve.__version__}
+    assert "Attention routes of tiny" in server.log
+
+
+def test_the_routes_count_their_calls(server):
+    before = server.routes()
+    complete(server, max_tokens=4)
+    assert {route["phase"] for route in before} == {"prefill", "decode"}
+    for old, new in zip(before, server.routes(), strict=True):
+        assert new["library"] == "sdpa" and new["calls"] > old["calls"]
+
+
+@pytest.mark.parametrize(
+    ("ask", "fields"),
+    [
+        (complete, {"prompt": [PROMPT, "Another"], "n": 2, "logprobs": 2}),
+        (complete, {"stop": ["e", "ing"], "n": 3}),
+        (chat, {"n": 2, "logprobs": True, "top_logprobs": 2}),
+        (chat, {"stop": "e", "include_stop_str_in_output": True}),
+    ],
+)
+def test_a_stream_adds_up_to_the_plain_reply(server, ask, fields):
+    def rounded(value):
+        """Steps are batched differently from run to run, which moves the last bits of a logprob."""
+        if isinstance(value, dict):
+            return {name: rounded(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [rounded(each) for each in value]
+        return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
+
+    plain = ask(server, False, seed=1, cache_salt=f"plain {fields}", **fields)
+    assert list(ask(server, True, seed=1, cache_salt=f"streamed {fields}", **fields)) == rounded(plain)
+
+
+def test_a_stream_ends_with_done(server):
+    response = server.http.post(COMPLETIONS, json={"prompt": PROMPT, "stream": True, "max_tokens": 2})
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert response.text.count("data: ") == 3 and response.text.endswith("\n\ndata: [DONE]\n\n")
+
+
+@both_modes
+def test_text_is_the_one_shot_decode_even_of_broken_characters(server, tokenizer, stream):
+    halves = [token for token in range(17, 260) if "\ufffd" in tokenizer.decode([token])]
+    choices, _ = complete(server, stream, n=4, seed=2, logit_bias=dict.fromkeys(halves, 9), max_tokens=30)
+    for choice in choices:
+        assert choice["text"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+        assert set(choice["token_ids"]) & set(halves)
+
+
+@both_modes
+def test_stops_agree_with_substring_matching(server, tokenizer, stream):
+    [free], _ = complete(server, seed=3, max_tokens=20)
+    prefixes = [tokenizer.decode(free["token_ids"][:count]) for count in range(21)]
+    rng = random.Random(0)
+    for _ in range(6):
+        starts = rng.sample(range(len(free["text"]) - 3), 2)
+        stops = [free["text"][start : start + rng.randint(3, 14)] for start in starts]
+        count = next(count for count, text in enumerate(prefixes) if any(stop in text for stop in stops))
+        end = min(prefixes[count].find(stop) for stop in stops if stop in prefixes[count])
+
+        [choice], usage = complete(server, stream, seed=3, max_tokens=20, stop=stops)
+        assert (choice["text"], choice["finish_reason"]) == (free["text"][:end], "stop")
+        assert choice["stop_reason"] in stops and free["text"].startswith(choice["stop_reason"], end)
+        assert usage["completion_tokens"] == count
+
+    near_misses = [free["text"][5:20] + "\0", free["text"][-6:] + "\0"]
+    assert complete(server, stream, seed=3, max_tokens=20, stop=near_misses)[0] == [free]
+
+
+@both_modes
+def test_each_way_of_ending_is_named(server, tokenizer, stream):
+    eos, [cat] = tokenizer.eos_token_id, tokenizer.encode(" cat")
+    endings = [
+        (eos, {}, ("", "stop", None)),
+        (eos, {"ignore_eos": True}, ("", "length", None)),
+        (eos, {"ignore_eos": True, "skip_special_tokens": False}, (tokenizer.eos_token * 3, "length", None)),
+        (cat, {"stop_token_ids": [cat]}, ("", "stop", cat)),
+        (cat, {"stop_token_ids": [cat], "include_stop_str_in_output": True}, (" cat", "stop", cat)),
+        (cat, {"stop": "t c", "include_stop_str_in_output": True}, (" cat c", "stop", "t c")),
+        (cat, {"stop": "ca", "min_tokens": 3}, (" cat cat ", "stop", "ca")),
+    ]
+    for token, fields, expected in endings:
+        [choice], _ = complete(server, stream, max_tokens=3, logit_bias={token: 100}, **fields)
+        assert (choice["text"], choice["finish_reason"], choice.get("stop_reason")) == expected, fields
+
+
+def test_logprobs_describe_their_own_tokens(server, tokenizer, reference):
+    [choice], _ = complete(server, seed=4, logprobs=3, max_tokens=8)
+    prompt, tokens, logprobs = tokenizer.encode(PROMPT), choice["token_ids"], choice["logprobs"]
+    expected = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+
+    assert logprobs["token_logprobs"] == pytest.approx(expected[range(8), tokens].tolist(), abs=1e-4)
+    assert logprobs["tokens"] == [tokenizer.decode([token]) for token in tokens]
+    assert logprobs["text_offset"] == [len(tokenizer.decode(tokens[:count])) for count in range(8)]
+    for top, row in zip(logprobs["top_logprobs"], expected, strict=True):
+        assert list(top.values())[:3] == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+
+
+def test_logprob_bytes_spell_a_character_that_spans_tokens(server, tokenizer):
+    pieces = tokenizer.encode("龘")
+    replies = [chat(server, max_tokens=1, logprobs=True, logit_bias={token: 100}) for token in pieces]
+    entries = [choices[0]["logprobs"]["content"][0] for choices, _ in replies]
+    assert len(entries) > 1 and b"".join(bytes(entry["bytes"]) for entry in entries).decode() == "龘"
+
+
+@both_modes
+def test_usage_counts_each_prompt_once_and_every_choice(server, stream):
+    choices, usage = complete(server, stream, prompt=[[5, 6, 7], [8, 9]], n=3, seed=5, stop="a", max_tokens=6)
+    generated = sum(len(choice["token_ids"]) for choice in choices)
+    assert [choice["index"] for choice in choices] == list(range(6))
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, generated)
+    assert usage["total_tokens"] == 5 + generated
+    alone = tokens_of(server, prompt=[8, 9], n=3, seed=5, stop="a", max_tokens=6)
+    assert [choice["token_ids"] for choice in choices[3:]] == alone
+
+
+@pytest.mark.parametrize(
+    ("ask", "fields"),
+    [(complete, {"prompt": "word " * 80}), (chat, {"messages": [{"role": "user", "content": "word " * 80}]})],
+)
+def test_cached_tokens_are_counted_and_never_cross_salts(server, ask, fields):
+    usages = [ask(server, max_tokens=1, cache_salt=salt, **fields)[1] for salt in ("a", "a", "b")]
+    first, again, other = (usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert first == other == 0 and again >= 64
+
+
+def test_a_seed_repeats_whatever_shares_the_batch(server):
+    alone = tokens_of(server, seed=0, n=2)
+    with ThreadPoolExecutor(4) as pool:
+        seeded, other, unseeded, again = pool.map(
+            lambda seed: tokens_of(server, seed=seed, n=2), [0, 1, None, None]
+        )
+    assert seeded == alone
+    assert len({tuple(tokens) for tokens in seeded + other + unseeded + again}) == 8
+
+
+def test_equivalent_conversations_give_the_templates_prompt(server, tokenizer):
+    plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "One\nTwo"}]
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    respelled = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+    prompt = tokenizer.apply_chat_template(plain, add_generation_prompt=True)["input_ids"]
+    [expected], _ = complete(server, prompt=prompt, temperature=0, max_tokens=12)
+    for messages in (plain, respelled):
+        [choice], usage = chat(server, messages=messages, temperature=0)
+        assert choice["message"] == {"role": "assistant", "content": expected["text"]}
+        assert usage["prompt_tokens"] == len(prompt)
+
+
+def test_values_that_ask_for_nothing_are_accepted(server):
+    inert = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "top_p": None}
+    assert chat(server, seed=6, **inert)[0] == chat(server, seed=6)[0]
+    assert chat(server, max_tokens=None, max_completion_tokens=3)[1]["completion_tokens"] == 3
+
+
+@both_modes
+@pytest.mark.parametrize(("words", "count"), [(300, "301 tokens"), (100_000, "500000 characters")])
+def test_a_prompt_that_is_too_long_is_refused_before_a_stream_opens(server, stream, words, count):
+    with pytest.raises(openai.BadRequestError, match=rf"has {count}.* 256 tokens.*Shorten"):
+        server.client.completions.create(model="tiny", prompt="word " * words, stream=stream)
+
+
+BAD_BODIES = [
+    (COMPLETIONS, '{"prompt": "a"', 400, "not valid JSON"),
+    (COMPLETIONS, "[]", 400, "JSON object"),
+    (COMPLETIONS, "[" * 100_000, 400, "parsing the body"),
+    (COMPLETIONS, "{}", 400, "prompt: Field required"),
+    (COMPLETIONS, '{"prompt": ""}', 400, "empty"),
+    (COMPLETIONS, '{"prompt": []}', 400, "1 to 1024"),
+    (COMPLETIONS, '{"prompt": ["a", 1]}', 400, "a string, a list of token ids"),
+    (COMPLETIONS, '{"prompt": [[1], [99999999999999999999]]}', 400, "token id"),
+    (COMPLETIONS, '{"prompt": [-1]}', 400, "token id"),
+    (COMPLETIONS, r'{"prompt": "\ud800"}', 400, "surrogate"),
+    (COMPLETIONS, r'{"prompt": "a", "cache_salt": "\ud800"}', 400, "cache_salt"),
+    (COMPLETIONS, '{"prompt": "a", "model": "other"}', 404, "has the model 'tiny'"),
+    (COMPLETIONS, '{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+    (COMPLETIONS, '{"prompt": "a", "max_tokens": "3"}', 400, "max_tokens"),
+    (COMPLETIONS, '{"prompt": "a", "max_tokens": 0}', 400, "max_tokens"),
+    (COMPLETIONS, '{"prompt": "a", "n": 5000000}', 400, "n must be"),
+    (COMPLETIONS, f'{{"prompt": {[[1]] * 9}, "n": 128}}', 400, "1 to 1024"),
+    (COMPLETIONS, '{"prompt": "a", "stop": [""]}', 400, "stop"),
+    (COMPLETIONS, '{"prompt": "a", "logit_bias": {"60000": 1}}', 400, "logit_bias"),
+    (COMPLETIONS, '{"prompt": "a", "echo": true}', 400, "echo is not"),
+    (COMPLETIONS, f'{{"prompt": "{"a" * MAX_BODY_BYTES}"}}', 413, "16 MiB"),
+    (CHAT, '{"messages": []}', 400, "messages"),
+    (CHAT, '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400, "text parts"),
+    (CHAT, '{MESSAGES, "tools": [{"type": "function"}]}', 400, "tools is not"),
+    (CHAT, '{MESSAGES, "response_format": {"type": "json_object"}}', 400, "response_format is not"),
+    (CHAT, '{MESSAGES, "top_logprobs": 2}', 400, "needs logprobs"),
+    (CHAT, '{MESSAGES, "max_tokens": 2, "max_completion_tokens": 3}', 400, "differ"),
+    (CHAT, '{MESSAGES, "chat_template": "{{ 1 }}"}', 400, "chat_template is not"),
+    (CHAT, '{MESSAGES, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}', 400, "cannot set"),
+    ("/v1/embeddings", "{}", 404, "Not Found"),
+    ("/health", "{}", 405, "Not Allowed"),
+]
+
+
+def post_text(server, path, text):
+    body = text.replace("MESSAGES", '"messages": [{"role": "user", "content": "a"}]')
+    return server.http.post(path, content=body, headers={"Content-Type": "application/json"})
+
+
+def test_bad_input_gets_one_clear_error_and_harms_no_other_request(server):
+    [expected] = tokens_of(server, seed=7, max_tokens=100)
+    with server.client.completions.create(
+        model="tiny", prompt=PROMPT, seed=7, max_tokens=100, stream=True
+    ) as bystander:
+        for path, text, status, words in BAD_BODIES:
+            response = post_text(server, path, text)
+            body = response.json()
+            assert response.status_code == status and words in body["message"], (text[:80], body)
+            assert body == {"object": "error", **body["error"], "error": body["error"]}
+            assert body["code"] == status
+        assert [token for chunk in bystander for token in chunk.choices[0].token_ids] == expected
+    assert server.http.get("/health").status_code == 200
+
+
+def test_no_value_of_any_field_is_a_server_error(server):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+    values = ["-1", "1e999", "9" * 30, "true", r'"\ud800"', r'["\ud800"]', "[[]]", r'{"\ud800": {}}']
+    for path, schema, required in [
+        (COMPLETIONS, "CompletionRequest", '"prompt": "a"'),
+        (CHAT, "ChatRequest", "MESSAGES"),
+    ]:
+        for name in [*schemas[schema]["properties"], r"\ud800"]:
+            for value in values:
+                response = post_text(server, path, f'{{{required}, "max_tokens": 1, "{name}": {value}}}')
+                assert response.status_code in (200, 400, 404), (name, value, response.text)
+    assert "Traceback" not in server.log
+
+
+def test_the_key_guards_every_route_but_health(server):
+    paths = {*server.http.get("/openapi.json").json()["paths"], "/openapi.json", "/unknown"}
+    assert {COMPLETIONS, CHAT, "/health"} < paths
+    with httpx.Client(base_url=server.http.base_url, trust_env=False) as stranger:
+        for header in (None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", KEY, "Bearer", b"Bearer \xff"):
+            for path in paths:
+                method = "POST" if path in (COMPLETIONS, CHAT) else "GET"
+                response = stranger.request(method, path, headers={"Authorization": header} if header else {})
+                assert response.status_code == (200 if path == "/health" else 401), (path, header)
+
+
+def test_the_log_holds_no_key_and_no_prompt(server):
+    complete(server, prompt="a private matter")
+    server.http.post(COMPLETIONS, params={"key": KEY}, json={"prompt": "a private matter " * 200})
+    assert KEY not in server.log and "private" not in server.log
