@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from fmha_serve.core.batch import Batch, Phase
+from fmha_serve.core.batch import Batch
+from fmha_serve.core.case import Phase
 from fmha_serve.core.tensors import upload
 from fmha_serve.selector.attention import RoutedAttention
 

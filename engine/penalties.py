@@ -4,7 +4,7 @@ Each touches only the logits that it names, and keeps no state on the device. So
 requests nothing, and a preemption has nothing to restore.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ def _penalise(logits: torch.Tensor, requests: dict[int, Request], newest_tokens:
     flat.index_add_(0, output, frequency[output_rows], alpha=-1)
 
 
-def _places(logits: torch.Tensor, tokens_by_row: dict[int, ArrayLike]) -> torch.Tensor:
+def _places(logits: torch.Tensor, tokens_by_row: Mapping[int, ArrayLike]) -> torch.Tensor:
     """Where these tokens lie in the flattened logits."""
     places = [np.asarray(tokens, np.int64) + row * logits.shape[1] for row, tokens in tokens_by_row.items()]
     return to_device(np.concatenate(places), logits.device)

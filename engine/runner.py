@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fmha_serve.core.batch import Batch, Phase
+from fmha_serve.core.batch import Batch
+from fmha_serve.core.case import Phase
 from fmha_serve.engine.graphs import DecodeGraphs, Recorder
 from fmha_serve.engine.sampler import Picks, Sampler
 from fmha_serve.engine.scheduler import Step

@@ -28,7 +28,6 @@ def largest_steps(limits: BatchLimits, page_size: int) -> Iterator[Step]:
     params = [_COSTLIEST if seat < ROWS_PER_PICK else _GREEDY for seat in range(limits.max_requests)]
     requests = [_stand_in(1, params[seat], page_size, seat) for seat in range(limits.max_requests)]
     yield Step(requests, [])
-    yield Step([], [Chunk(request, 0, 1) for request in requests])
 
 
 def steps_on_every_path(limits: BatchLimits, page_size: int) -> Iterator[Step]:

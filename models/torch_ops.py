@@ -11,11 +11,7 @@ def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 
 def norm_and_rotate(
-    heads: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    norm_weights: torch.Tensor | None,
-    eps: float,
+    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm_weights: torch.Tensor | None, eps: float
 ) -> None:
     """Applies RoPE in place to the query and key `heads` [tokens, heads, dim], after a norm of each.
 

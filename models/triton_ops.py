@@ -77,11 +77,7 @@ def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 
 def norm_and_rotate(
-    heads: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    norm_weights: torch.Tensor | None,
-    eps: float,
+    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm_weights: torch.Tensor | None, eps: float
 ) -> None:
     num_tokens, num_heads, head_dim = heads.shape
     half = head_dim // 2

@@ -27,7 +27,7 @@ class Weights(ABC):
     def read_fused(self, rows_by_name: Mapping[str, int], *row_shape: int) -> torch.Tensor:
         """The named tensors, one under another."""
         fused = torch.empty(sum(rows_by_name.values()), *row_shape, dtype=self.dtype, device=self.device)
-        for name, part in zip(rows_by_name, fused.split(list(rows_by_name.values())), strict=True):
+        for name, part in zip(rows_by_name, fused.split_with_sizes(list(rows_by_name.values())), strict=True):
             self._fill(name, part)
         return fused
 
@@ -46,7 +46,7 @@ class Checkpoint(Weights):
         self._file_of: dict[str, Any] = {}
         for path in files:
             try:
-                file = safe_open(path, "pt")
+                file: Any = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"Cannot read {path}: {error}. Copy or download it again.") from error
             self._file_of |= dict.fromkeys(file.keys(), file)
@@ -67,7 +67,7 @@ class Checkpoint(Weights):
         stored = self._stored(name)
         if stored.dtype not in _UNQUANTIZED:
             raise ConfigError(
-                f"{name} in {self._folder} is stored as {stored.dtype}. It must be bf16, fp16 or fp32."
+                f"{name} in {self._folder} is stored as {stored.dtype}, not bf16, fp16 or fp32."
             )
         if stored.shape != target.shape:
             raise ConfigError(
