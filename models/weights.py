@@ -72,7 +72,7 @@ class Checkpoint(Weights):
         if stored.shape != target.shape:
             raise ConfigError(
                 f"{name} in {self._folder} has the shape {list(stored.shape)}, but the model's configuration "
-                f"calls for {list(target.shape)}. Check that config.json and model_kwargs match these weights."
+                f"calls for {list(target.shape)}. Check that config.json and model_kwargs match the weights."
             )
         target.copy_(stored)
 
