@@ -17,7 +17,7 @@ from pydantic import ValidationError as SchemaError
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.intake import Prompt, as_prompts
-from fmha_serve.engine.sampling_params import MAX_LOGPROBS, SamplingParams
+from fmha_serve.engine.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
 
 MAX_SEQUENCES = 1024
 """Prompts times `n`, in one request."""
@@ -108,6 +108,14 @@ class GenerationRequest(Schema):
     def _check_stop(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         return _one_complaint(value, handler, "a string or a list of strings")
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases_first(cls, value: Any) -> Any:
+        # Pydantic would read every entry, and complain of each, before it counted them.
+        if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+            raise ValueError(f"Input should have at most {MAX_LISTED_TOKENS} entries")
+        return value
+
     def sampling_params(self) -> SamplingParams:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)}
         given |= self._respelled()
@@ -118,7 +126,9 @@ class GenerationRequest(Schema):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+    prompt: (
+        str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True, max_length=MAX_SEQUENCES)]
+    )
     max_tokens: int | None = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -126,7 +136,9 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _check_prompt(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        return _one_complaint(value, handler, "a string, a list of token ids, or a list of either")
+        return _one_complaint(
+            value, handler, f"a string, a list of token ids, or up to {MAX_SEQUENCES} of either"
+        )
 
     @property
     def prompts(self) -> Sequence[Prompt]:

@@ -1,5 +1,6 @@
 """The HTTP API, on one server: a tiny random model behind the real tokenizer."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -268,6 +269,8 @@ BAD_BODIES = [
     (COMPLETIONS, f'{{"prompt": {[[1]] * 9}, "n": 128}}', 400, "1 to 1024"),
     (COMPLETIONS, '{"prompt": "a", "stop": [""]}', 400, "stop"),
     (COMPLETIONS, '{"prompt": "a", "logit_bias": {"60000": 1}}', 400, "logit_bias"),
+    (COMPLETIONS, f'{{"prompt": {[[1]] * 1025}}}', 400, "up to 1024"),
+    (CHAT, f'{{MESSAGES, "logit_bias": {json.dumps(dict.fromkeys(range(1025)))}}}', 400, "at most 1024"),
     (COMPLETIONS, '{"prompt": "a", "echo": true}', 400, "echo is not"),
     (COMPLETIONS, f'{{"prompt": "{"a" * MAX_BODY_BYTES}"}}', 413, "16 MiB"),
     (CHAT, '{"messages": []}', 400, "messages"),
