@@ -1,6 +1,5 @@
 """The HTTP API, on one server: a tiny random model behind the real tokenizer."""
 
-import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 import fmha_serve
-from fmha_serve.server.guards import MAX_BODY_BYTES
+from tests.server.bad_bodies import BAD_BODIES, CHAT, COMPLETIONS
 from tests.server.process import TINY_CONFIG, serving
 
 pytestmark = pytest.mark.real_model
@@ -19,7 +18,6 @@ pytestmark = pytest.mark.real_model
 KEY = "key-7f3a-marker"
 PROMPT = "Once upon a time"
 MESSAGES = [{"role": "user", "content": "Hello there"}]
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 both_modes = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
@@ -247,43 +245,6 @@ def test_values_that_ask_for_nothing_are_accepted(server):
 def test_a_prompt_that_is_too_long_is_refused_before_a_stream_opens(server, stream, words, count):
     with pytest.raises(openai.BadRequestError, match=rf"has {count}.* 256 tokens.*Shorten"):
         server.client.completions.create(model="tiny", prompt="word " * words, stream=stream)
-
-
-BAD_BODIES = [
-    (COMPLETIONS, '{"prompt": "a"', 400, "not valid JSON"),
-    (COMPLETIONS, "[]", 400, "JSON object"),
-    (COMPLETIONS, "[" * 100_000, 400, "parsing the body"),
-    (COMPLETIONS, "{}", 400, "prompt: Field required"),
-    (COMPLETIONS, '{"prompt": ""}', 400, "empty"),
-    (COMPLETIONS, '{"prompt": []}', 400, "1 to 1024"),
-    (COMPLETIONS, '{"prompt": ["a", 1]}', 400, "a string, a list of token ids"),
-    (COMPLETIONS, '{"prompt": [[1], [99999999999999999999]]}', 400, "token id"),
-    (COMPLETIONS, '{"prompt": [-1]}', 400, "token id"),
-    (COMPLETIONS, r'{"prompt": "\ud800"}', 400, "surrogate"),
-    (COMPLETIONS, r'{"prompt": "a", "cache_salt": "\ud800"}', 400, "cache_salt"),
-    (COMPLETIONS, '{"prompt": "a", "model": "other"}', 404, "has the model 'tiny'"),
-    (COMPLETIONS, '{"prompt": "a", "temperature": NaN}', 400, "temperature"),
-    (COMPLETIONS, '{"prompt": "a", "max_tokens": "3"}', 400, "max_tokens"),
-    (COMPLETIONS, '{"prompt": "a", "max_tokens": 0}', 400, "max_tokens"),
-    (COMPLETIONS, '{"prompt": "a", "n": 5000000}', 400, "n must be"),
-    (COMPLETIONS, f'{{"prompt": {[[1]] * 9}, "n": 128}}', 400, "1 to 1024"),
-    (COMPLETIONS, '{"prompt": "a", "stop": [""]}', 400, "stop"),
-    (COMPLETIONS, '{"prompt": "a", "logit_bias": {"60000": 1}}', 400, "logit_bias"),
-    (COMPLETIONS, f'{{"prompt": {[[1]] * 1025}}}', 400, "up to 1024"),
-    (CHAT, f'{{MESSAGES, "logit_bias": {json.dumps(dict.fromkeys(range(1025)))}}}', 400, "at most 1024"),
-    (COMPLETIONS, '{"prompt": "a", "echo": true}', 400, "echo is not"),
-    (COMPLETIONS, f'{{"prompt": "{"a" * MAX_BODY_BYTES}"}}', 413, "16 MiB"),
-    (CHAT, '{"messages": []}', 400, "messages"),
-    (CHAT, '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400, "text parts"),
-    (CHAT, '{MESSAGES, "tools": [{"type": "function"}]}', 400, "tools is not"),
-    (CHAT, '{MESSAGES, "response_format": {"type": "json_object"}}', 400, "response_format is not"),
-    (CHAT, '{MESSAGES, "top_logprobs": 2}', 400, "needs logprobs"),
-    (CHAT, '{MESSAGES, "max_tokens": 2, "max_completion_tokens": 3}', 400, "differ"),
-    (CHAT, '{MESSAGES, "chat_template": "{{ 1 }}"}', 400, "chat_template is not"),
-    (CHAT, '{MESSAGES, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}', 400, "cannot set"),
-    ("/v1/embeddings", "{}", 404, "Not Found"),
-    ("/health", "{}", 405, "Not Allowed"),
-]
 
 
 def post_text(server, path, text):
