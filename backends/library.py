@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import PAGE_SIZES, AttentionCase, Dtype, LayerKind, Phase, ScaleOrder
 from fmha_serve.kvcache.layout import NVFP4_BLOCK
+from fmha_serve.kvcache.sharing import SharingRule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,6 +81,10 @@ class FmhaLibrary(ABC):
         """Whether it rounds queries to FP8 in this case."""
         return False
 
+    def sharing_rule(self, case: AttentionCase) -> SharingRule | None:
+        """When its kernel wants `Batch.shared_runs`, in order to read shared pages only once."""
+        return None
+
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         """Every reason why it cannot serve the case."""
         layer, device = case.layer, case.device
@@ -107,7 +112,7 @@ class FmhaLibrary(ABC):
         own_dtype = f"--kv_cache_dtype {layer.dtype}"
         if case.kv_dtype not in kv_dtypes:
             yield Refusal(f"reads a {_either(kv_dtypes)} cache here, not {case.kv_dtype}", own_dtype)
-        elif case.kv_dtype is Dtype.NVFP4 and layer.head_dim % NVFP4_BLOCK:
+        elif case.kv_dtype.of_values is Dtype.NVFP4 and layer.head_dim % NVFP4_BLOCK:
             yield Refusal(
                 f"nvfp4 needs a head size that {NVFP4_BLOCK} divides, not {layer.head_dim}", own_dtype
             )

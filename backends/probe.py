@@ -20,7 +20,10 @@ MAX_LOGITS = 1 << 28
 
 
 class Probe:
-    """Requests, given as (cached, new) tokens, on shuffled pages filled through the real write path."""
+    """Requests, given as (cached, new) tokens, on shuffled pages filled through the real write path.
+
+    The full pages among their first `shared_len` tokens are the same pages.
+    """
 
     def __init__(
         self,
@@ -29,26 +32,33 @@ class Probe:
         *,
         num_layers: int = 1,
         graphed: bool = False,
+        shared_len: int = 0,
         scales: tuple[float, float] = SCALES,
     ) -> None:
         case = route.case
         self._layer = layer = case.layer
         self._random = torch.Generator(case.device.torch_name).manual_seed(0)
         kv_lens = [cached + new for cached, new in requests]
-        page_starts = starts_of(-(-np.array(kv_lens) // case.page_size))
+        shared_pages = shared_len // case.page_size
+        page_starts = shared_pages + starts_of(-(-np.array(kv_lens) // case.page_size) - shared_pages)
         shuffled = NULL_PAGE + 1 + np.random.default_rng(0).permutation(page_starts[-1])
-        page_ids = [part.tolist() for part in np.split(shuffled, page_starts[1:-1])]
+        shared, *own = (part.tolist() for part in np.split(shuffled, page_starts[:-1]))
+        page_ids = [shared + pages for pages in own]
         query_lens = [new for _, new in requests]
         pad_to = len(requests) if graphed else None
         self.batch = Batch.of(case.phase, case.page_size, query_lens, kv_lens, page_ids, pad_to)
 
         layouts = dict.fromkeys(range(num_layers), PoolLayout.of(route))
         self.layers = allocate_pools(layouts, len(shuffled) + 1, case.device, dict.fromkeys(layouts, scales))
-        every_token = Batch.of(case.phase, case.page_size, kv_lens, kv_lens, page_ids)
-        slots = torch.from_numpy(every_token.slots).to(self._random.device)
+        self.num_pages = len(shuffled)
+        slots = torch.arange(self.num_pages * case.page_size, device=self._random.device) + case.page_size
         for pages in self.layers.values():
-            write_kv(pages, slots, *self._fused_projection(len(slots))[1:])
-        self.query = self._fused_projection(self.batch.num_tokens)[0]
+            write_kv(pages, slots, *self._normal(2, len(slots), layer.num_kv_heads, layer.head_dim))
+        # As a model gives them: a strided view of its fused projection.
+        projection = self._normal(
+            self.batch.num_tokens, layer.num_heads + 2 * layer.num_kv_heads, layer.head_dim
+        )
+        self.query = projection[:, : layer.num_heads]
         self.sinks = self._normal(layer.num_heads).float() + 4 if layer.has_sinks else None
         self._expected: torch.Tensor | None = None
 
@@ -64,16 +74,11 @@ class Probe:
             self._expected = torch.cat(
                 [self._reference(self.layers[0], i) for i in range(self.batch.num_requests)]
             )
-        return float((out.float() - self._expected).norm() / self._expected.norm())
+        return float(((out.float() - self._expected).norm() / self._expected.norm()).nan_to_num(torch.inf))
 
     def _normal(self, *shape: int) -> torch.Tensor:
         dtype = TORCH_DTYPES[self._layer.dtype]
         return torch.randn(shape, generator=self._random, device=self._random.device, dtype=dtype)
-
-    def _fused_projection(self, num_tokens: int) -> tuple[torch.Tensor, ...]:
-        """Queries, keys and values as a model gives them: strided views of one tensor."""
-        heads = [self._layer.num_heads, self._layer.num_kv_heads, self._layer.num_kv_heads]
-        return tuple(torch.split(self._normal(num_tokens, sum(heads), self._layer.head_dim), heads, dim=1))
 
     def _reference(self, pages: LayerPages, request: int) -> torch.Tensor:
         batch, layer, device = self.batch, self._layer, self.query.device

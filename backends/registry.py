@@ -23,7 +23,7 @@ def libraries() -> dict[str, FmhaLibrary]:
             library = entry.load()()
         except Exception as error:
             raise ConfigError(
-                f"The attention library {entry.value} does not load: {error!r}. Repair or uninstall its package."
+                f"The attention library {entry.value} does not load: {error!r}. Repair or uninstall it."
             ) from error
         if found.setdefault(library.name, library) is not library:
             raise ConfigError(f"{entry.value} takes the name of the attention library {library.name!r}.")

@@ -4,11 +4,20 @@ import torch
 
 
 def finish_softmax(
-    out: torch.Tensor, log_sums: torch.Tensor, sinks: torch.Tensor | None, stats: torch.Tensor | None
+    out: torch.Tensor,
+    value_scale: float,
+    log_sums: torch.Tensor,
+    sinks: torch.Tensor | None,
+    stats: torch.Tensor | None,
 ) -> None:
-    """Gives the sinks their share of `out`, and fills `stats`. `log_sums` is natural, [token, head]."""
-    if sinks is not None:
-        out *= torch.sigmoid(log_sums - sinks)[..., None]
+    """Scales `out` and gives the sinks their share of it, in one rounding, and fills `stats`.
+
+    `log_sums` is [token, head], in natural units.
+    """
+    if sinks is None:
+        out *= value_scale
+    else:
+        out *= (torch.sigmoid(log_sums - sinks) * value_scale)[..., None]
         log_sums = torch.logaddexp(log_sums, sinks)
     if stats is not None:
         stats[..., 0] = log_sums

@@ -9,7 +9,7 @@ from fmha_serve.config.values import ANY_CASE, Block, KvDtype, Text
 from fmha_serve.core.case import PAGE_SIZES, Dtype
 from fmha_serve.core.errors import ConfigError
 
-DEFAULT_LARGEST_GRAPH = 128
+DEFAULT_LARGEST_GRAPH = 512
 
 
 def _layer_ranges(text: str) -> list[range]:

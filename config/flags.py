@@ -50,7 +50,7 @@ FLAGS = (
     Flag("max_batch_size", "requests in one step (2048)"),
     Flag("max_num_tokens", "tokens in one step; longer prompts are chunked (8192)"),
     Flag("max_seq_len", "prompt and output tokens of one request (the model's context)"),
-    Flag("kv_cache_dtype", "auto, bf16, fp16, fp32, fp8 or nvfp4 (auto)", "kv_cache_config.dtype"),
+    Flag("kv_cache_dtype", "auto, bf16, fp16, fp32, fp8, nvfp4 or fp8_nvfp4 (auto)", "kv_cache_config.dtype"),
     Flag(
         "free_gpu_memory_fraction kv_cache_free_gpu_memory_fraction",
         "share of the free GPU memory that the KV cache takes (0.9)",

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fmha_serve.core.case import Phase
+from fmha_serve.core.case import AttentionCase, Phase
 
 Ints = NDArray[np.int32]
 
@@ -39,6 +39,23 @@ class BatchLimits:
     max_tokens: int
     max_seq_len: int
 
+    def tokens_in(self, case: AttentionCase) -> int:
+        """The most query tokens in one batch of this case."""
+        return self.max_tokens if case.phase is Phase.PREFILL else self.max_requests * case.query_len
+
+    def max_pages(self, page_size: int) -> int:
+        """The most page ids in one batch. Shared pages count once for each request."""
+        return self.max_requests * -(-self.max_seq_len // page_size)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedRun:
+    """These requests hold the same pages from `first_page` up to `end_page`, counted within a request."""
+
+    requests: Ints
+    first_page: int
+    end_page: int
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -56,6 +73,10 @@ class Batch:
     graphed: bool = False
     """A CUDA graph captures or replays this call. Its launches may depend on the number of
     requests alone, and what they read must stay at fixed addresses."""
+
+    shared_runs: tuple[SharedRun, ...] | None = None
+    """Pages that a kernel may read once for several requests. Launches may also depend on whether this
+    is None, so there is a second graph for steps that have any."""
 
     @classmethod
     def of(

@@ -16,10 +16,19 @@ class Dtype(StrEnum):
     FP32 = "fp32"
     FP8 = "fp8"
     NVFP4 = "nvfp4"
+    FP8_NVFP4 = "fp8_nvfp4"  # FP8 keys and NVFP4 values: keys are where NVFP4 loses accuracy
+
+    @property
+    def of_keys(self) -> "Dtype":
+        return Dtype.FP8 if self is Dtype.FP8_NVFP4 else self
+
+    @property
+    def of_values(self) -> "Dtype":
+        return Dtype.NVFP4 if self is Dtype.FP8_NVFP4 else self
 
     @property
     def is_quantized(self) -> bool:
-        return self in (Dtype.FP8, Dtype.NVFP4)
+        return self.of_keys in (Dtype.FP8, Dtype.NVFP4)
 
 
 class ScaleOrder(StrEnum):

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -52,17 +53,22 @@ class DecodeGraphs:
         self._positions = torch.zeros(self._sizes[-1], dtype=torch.int32, device=device)
         self._replays = {}
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest
-            attention.plan([Batch.of(Phase.DECODE, page_size, [], [], [], pad_to=size)])
-            self._replays[size] = record(partial(decode, self._seats[:size], self._positions[:size]))
+            padding = Batch.of(Phase.DECODE, page_size, [], [], [], pad_to=size)
+            forward = partial(decode, self._seats[:size], self._positions[:size])
+            # Reading shared pages once takes another launch, which steps with none should not pay for.
+            sharing = [replace(padding, shared_runs=())] if attention.can_share and size > 1 else []
+            for batch in (padding, *sharing):
+                shares = attention.plan([batch])
+                self._replays[size, shares] = record(forward)
 
     def size_for(self, num_requests: int) -> int | None:
         """The size to pad to, or None if no graph is large enough."""
         place = bisect_left(self._sizes, num_requests)
         return self._sizes[place] if place < len(self._sizes) else None
 
-    def replay(self, batch: Batch, seats: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def replay(self, batch: Batch, seats: Sequence[int], shares: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Runs a padded batch that has been planned. Gives its real rows' hidden states and seats."""
         # Padding rows read whichever seats were there before, and nobody reads their results.
         device_seats = upload(np.array(seats, np.int64), self._seats)
         upload(batch.positions, self._positions)
-        return self._replays[batch.num_requests]()[: len(seats)], device_seats
+        return self._replays[batch.num_requests, shares]()[: len(seats)], device_seats

@@ -41,11 +41,11 @@ class Runner:
     def launch(self, step: Step) -> list[Picks]:
         graph_size = self._graphs.size_for(len(step.decodes)) if self._graphs and not step.chunks else None
         batches = self._batches(step, graph_size)
-        self._attention.plan(batches)
+        shares = self._attention.plan(batches)
         sampled = step.sampled
         host_seats = [request.seat for request in sampled]
         if self._graphs and graph_size:
-            hidden, seats = self._graphs.replay(batches[0], host_seats)
+            hidden, seats = self._graphs.replay(batches[0], host_seats, shares)
         else:
             seats = to_device(host_seats, self._device)
             hidden = self._run_eagerly(step, batches, seats)

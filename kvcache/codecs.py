@@ -31,4 +31,5 @@ def decode_nvfp4(packed: torch.Tensor, block_scales: torch.Tensor, dtype: torch.
     codes = torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2).to(torch.int16)
     # A code's bits, moved to the ends of an FP16 number, give its value times 2^-14.
     values = ((codes & 7) << 9 | (codes & E2M1_SIGN) << 12).view(torch.float16) * 2**14
-    return (values.unflatten(-1, (-1, NVFP4_BLOCK)) * block_scales.half()[..., None]).flatten(-2).to(dtype)
+    blocks: torch.Tensor = values.unflatten(-1, (-1, NVFP4_BLOCK))
+    return (blocks * block_scales.half()[..., None]).flatten(-2).to(dtype)

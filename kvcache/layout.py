@@ -35,5 +35,7 @@ class PoolLayout:
 
 def bytes_per_token(layer: LayerSpec, kv_dtype: Dtype) -> int:
     # MLA keeps one latent in place of a key and a value; a recurrent layer keeps nothing per token.
-    tensors = {LayerKind.MLA: 1, LayerKind.RECURRENT: 0}.get(layer.kind, 2)
-    return int(tensors * layer.num_kv_heads * layer.head_dim * BITS_PER_VALUE[kv_dtype] / 8)
+    sides = (kv_dtype.of_keys, kv_dtype.of_values)[
+        : {LayerKind.MLA: 1, LayerKind.RECURRENT: 0}.get(layer.kind, 2)
+    ]
+    return int(layer.num_kv_heads * layer.head_dim * sum(BITS_PER_VALUE[side] for side in sides) / 8)

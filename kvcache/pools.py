@@ -1,7 +1,8 @@
 """The tensors that hold the pages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 
@@ -24,6 +25,12 @@ class PagedTensor:
 
     scale: float = 1.0
     scale_order: ScaleOrder = ScaleOrder.LINEAR
+
+    @cached_property
+    def as_pointers(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The data and block scales for a Triton kernel, which takes no FP8 pointer before SM89."""
+        data = self.data.view(torch.uint8) if self.data.element_size() == 1 else self.data
+        return data, None if self.block_scales is None else self.block_scales.view(torch.uint8)
 
     def scale_offsets(self) -> torch.Tensor:
         """[token, block]: where each block scale lies among those of its page and head."""
@@ -64,27 +71,31 @@ def allocate_pools(
     """The pages of each layer, as views of one pool for each distinct layout."""
     # Some libraries read the unwritten tail of a page and weigh it by zero, and 0 * NaN is NaN.
     make = torch.zeros if zeroed else torch.empty
+    allocate = partial(make, device=device.torch_name)
     pages = {}
     for layout in dict.fromkeys(layouts.values()):
         layers = [layer for layer in layouts if layouts[layer] == layout]
-        shape = (len(layers), 2, num_pages, layout.num_kv_heads, layout.page_size)
-        packed = layout.kv_dtype is Dtype.NVFP4
-        width = layout.head_dim // 2 if packed else layout.head_dim
-        data = make((*shape, width), dtype=TORCH_DTYPES[layout.kv_dtype], device=device.torch_name)
-        block_scales = None
-        if packed:
-            blocks = layout.head_dim // NVFP4_BLOCK
-            block_scales = make((*shape, blocks), dtype=torch.float8_e4m3fn, device=device.torch_name)
-        for place, layer in enumerate(layers):
-            layer_scales = scales.get(layer, (1.0, 1.0)) if layout.kv_dtype.is_quantized else (1.0, 1.0)
-            keys, values = (
-                PagedTensor(
-                    data[place, side],
-                    None if block_scales is None else block_scales[place, side],
-                    layer_scales[side],
-                    order,
-                )
-                for side, order in enumerate((ScaleOrder.LINEAR, layout.scale_order))
+        shape = (len(layers), num_pages, layout.num_kv_heads, layout.page_size)
+        keys = _side_pool(allocate, shape, layout.head_dim, layout.kv_dtype.of_keys)
+        values = _side_pool(allocate, shape, layout.head_dim, layout.kv_dtype.of_values)
+        for layer, key_tensors, value_tensors in zip(layers, keys, values, strict=True):
+            key_scale, value_scale = (
+                scales.get(layer, (1.0, 1.0)) if layout.kv_dtype.is_quantized else (1.0, 1.0)
             )
-            pages[layer] = LayerPages(layout, keys, values)
+            pages[layer] = LayerPages(
+                layout,
+                PagedTensor(*key_tensors, key_scale),
+                PagedTensor(*value_tensors, value_scale, layout.scale_order),
+            )
     return pages
+
+
+def _side_pool(
+    allocate: Callable[..., torch.Tensor], shape: tuple[int, ...], head_dim: int, dtype: Dtype
+) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Each layer's data and block scales, for the keys or for the values."""
+    if dtype is not Dtype.NVFP4:
+        return [(data, None) for data in allocate((*shape, head_dim), dtype=TORCH_DTYPES[dtype])]
+    packed = allocate((*shape, head_dim // 2), dtype=TORCH_DTYPES[dtype])
+    block_scales = allocate((*shape, head_dim // NVFP4_BLOCK), dtype=torch.float8_e4m3fn)
+    return list(zip(packed, block_scales, strict=True))

@@ -4,8 +4,6 @@ The number of tokens appears only in the grid, and every tensor starts where its
 So Triton has nothing to specialise on, and one compilation serves every batch.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

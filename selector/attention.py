@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from fmha_serve.backends.library import Kernel
+from fmha_serve.backends.registry import libraries
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import Phase
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.manager import KVCacheManager
+from fmha_serve.kvcache.sharing import with_shared_runs
 from fmha_serve.kvcache.write import write_kv
 from fmha_serve.selector.selector import prevents_graphs
 from fmha_serve.selector.self_test import build_kernels, check_kernels
@@ -34,6 +36,8 @@ class RoutedAttention:
         self._kernels = {
             (layer, live.route.case.phase): live.kernel for live in self._live for layer in live.route.layers
         }
+        rules = ((route.case.phase, libraries()[route.library].sharing_rule(route.case)) for route in routes)
+        self._sharing_rules = {phase: rule for phase, rule in rules if rule}
         # A graph pads its batch, and may so hold more tokens than any real step.
         capacity = limits.max_tokens + limits.max_requests * max(route.case.query_len for route in routes)
         self._slot_buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
@@ -49,8 +53,17 @@ class RoutedAttention:
         """Runs every route on pages of its own, and raises a `SetupError` if any fails or is wrong."""
         check_kernels([(live.route, live.kernel) for live in self._live], self._limits)
 
-    def plan(self, batches: Sequence[Batch]) -> None:
-        """Prepares a step whose tokens are those of `batches`, end to end: one batch for each phase."""
+    @property
+    def can_share(self) -> bool:
+        """Whether `plan` ever finds shared pages worth reading once."""
+        return bool(self._sharing_rules)
+
+    def plan(self, batches: Sequence[Batch]) -> bool:
+        """Prepares a step whose tokens are those of `batches`, end to end: one batch for each phase.
+
+        Gives whether the step has shared runs, and so needs the graph that was captured with them.
+        """
+        batches = [with_shared_runs(batch, self._sharing_rules.get(batch.phase)) for batch in batches]
         self._slots = upload(np.concatenate([batch.slots for batch in batches]), self._slot_buffer)
         self._tokens_of = {}
         start = 0
@@ -61,6 +74,7 @@ class RoutedAttention:
                 if live.route.case.phase is batch.phase:
                     live.kernel.plan(batch)
                     live.calls += len(live.route.layers)  # here, since a graph's replay runs no Python
+        return any(batch.shared_runs is not None for batch in batches)
 
     def attend(
         self,

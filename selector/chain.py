@@ -66,8 +66,8 @@ def parse_chain(text: str | None, known: Collection[str]) -> Chain:
         else:
             names = [*known, *ALIASES]
             raise ConfigError(
-                f"{VARIABLE} names the unknown library {name!r}.{did_you_mean(name, [*names, *UPSTREAM_ONLY])} "
-                f"The libraries are: {', '.join(names)}."
+                f"{VARIABLE} names the unknown library {name!r}."
+                f"{did_you_mean(name, [*names, *UPSTREAM_ONLY])} The libraries are: {', '.join(names)}."
             )
     return Chain(
         front=tuple(name for name in wanted if wanted[name]),

@@ -45,7 +45,7 @@ def describe_faults(unrouted: Sequence[Unrouted], cases: Cases, chain: Chain) ->
         lines += [f"  {name}: {'; '.join(reasons)}" for name, reasons in fault.reasons.items()]
         if any(remedy.applied_to(fault.case) == other.case for other in hopeless):
             lines.append(
-                f"No value of {VARIABLE} helps: no library serves this {fault.case.layer.kind} layer as set up."
+                f"No value of {VARIABLE} helps: no library serves this {fault.case.layer.kind} layer."
             )
         else:
             lines += [f"Fix: {command}" for command in remedy.commands(chain)]

@@ -34,12 +34,12 @@ def resolve_cases(cases: Cases, chain: Chain) -> tuple[list[Route], list[Unroute
             unrouted.append(outcome)
             continue
         routes.append(outcome)
-        if case.kv_dtype is Dtype.NVFP4:
+        if case.kv_dtype.of_values is Dtype.NVFP4:
             readable = libraries()[outcome.library].scale_orders
             orders_left[case.layer] = [order for order in orders_left[case.layer] if order in readable]
     return [
         replace(route, scale_order=orders_left[route.case.layer][0])
-        if route.case.kv_dtype is Dtype.NVFP4
+        if route.case.kv_dtype.of_values is Dtype.NVFP4
         else route
         for route in routes
     ], unrouted
@@ -68,7 +68,9 @@ def _resolve_case(
 def _reasons_against(name: str, case: AttentionCase, orders_left: Sequence[ScaleOrder]) -> tuple[str, ...]:
     library = libraries()[name]
     refusals = [*library.refusals(case), *rule_refusals(name, case)]
-    if case.kv_dtype is Dtype.NVFP4 and not any(order in library.scale_orders for order in orders_left):
+    if case.kv_dtype.of_values is Dtype.NVFP4 and not any(
+        order in library.scale_orders for order in orders_left
+    ):
         refusals.append(
             Refusal(f"cannot read the {orders_left[0]} block scales that another phase's library needs")
         )

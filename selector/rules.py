@@ -43,7 +43,7 @@ def effective_kv_dtype(
     layer: LayerSpec, asked: Dtype, device: Device, traits: Collection[str]
 ) -> tuple[Dtype, list[str]]:
     for rule in DTYPE_DOWNGRADES:
-        if (rule.sm, rule.asked) != (device.sm, asked):
+        if (rule.sm, rule.asked) != (device.sm, asked.of_values):
             continue
         if rule.exempt_trait in traits:
             return (asked if layer.kind is rule.exempt_kind else rule.given), []

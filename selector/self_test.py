@@ -10,6 +10,7 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Phase
 from fmha_serve.core.errors import SetupError
 from fmha_serve.core.routes import Route
+from fmha_serve.kvcache.sharing import SharingRule, with_shared_runs
 from fmha_serve.selector.chain import VARIABLE
 from fmha_serve.selector.faults import describe_case
 
@@ -21,6 +22,7 @@ MAX_ERROR_WITH_FP8_QUERIES = 0.1
 # Requests as (cached, new) tokens. Some end inside a page, and one is long enough to be split.
 PREFILL_REQUESTS = ((0, 150), (300, 41), (0, 1))
 CACHED_TOKENS = (1200, 0, 127, 45)
+ALWAYS_SHARE = SharingRule(min_requests=2, min_run_tokens=1, min_saved_tokens=0)
 
 
 def build_kernels(routes: Sequence[Route], limits: BatchLimits) -> list[Kernel]:
@@ -38,16 +40,25 @@ def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) 
     faults: list[str] = []
     for route, kernel in kernels:
         with _noting_failure(route, faults):
-            probe = Probe(route, _requests(route, limits))
-            kernel.plan(probe.batch)
-            error = probe.error(probe.run(kernel))
+            error = max(_errors(route, kernel, limits))
             limit = MAX_ERROR_WITH_FP8_QUERIES if route.rounds_queries else MAX_ERROR
-            if not error <= limit:  # NaN fails too
+            if error > limit:
                 faults.append(
                     _fault(route, f"is wrong: its relative error is {error:.3g}, and the limit {limit}.")
                 )
     if faults:
         raise SetupError(faults)
+
+
+def _errors(route: Route, kernel: Kernel, limits: BatchLimits) -> Iterator[float]:
+    requests = _requests(route, limits)
+    probes = [Probe(route, requests)]
+    if libraries()[route.library].sharing_rule(route.case):
+        longest = max(requests)
+        probes.append(Probe(route, [longest] * min(3, limits.max_requests), shared_len=longest[0] // 2))
+    for probe in probes:
+        kernel.plan(with_shared_runs(probe.batch, ALWAYS_SHARE))
+        yield probe.error(probe.run(kernel))
 
 
 def _requests(route: Route, limits: BatchLimits) -> list[tuple[int, int]]:

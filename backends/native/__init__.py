@@ -1,8 +1,10 @@
 """`native`: our Triton kernels, for every KV dtype, page size and phase."""
 
 from fmha_serve.backends.library import FmhaLibrary, Kernel
+from fmha_serve.backends.native.tiling import sharing_rule
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import AttentionCase, ScaleOrder
+from fmha_serve.core.case import AttentionCase, Dtype
+from fmha_serve.kvcache.sharing import SharingRule
 
 
 class Native(FmhaLibrary):
@@ -10,8 +12,11 @@ class Native(FmhaLibrary):
     package = "triton"
     sms = range(80, 1000)
     head_dims = range(16, 257, 16)
+    quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
     converts_cache = True
-    scale_orders = tuple(ScaleOrder)
+
+    def sharing_rule(self, case: AttentionCase) -> SharingRule | None:
+        return sharing_rule(case)
 
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
         from fmha_serve.backends.native.launcher import NativeKernel

@@ -8,6 +8,7 @@ from fmha_serve.core.case import AttentionCase, Dtype, ScaleOrder
 class Sdpa(FmhaLibrary):
     name = "sdpa"
     query_dtypes = (Dtype.BF16, Dtype.FP16, Dtype.FP32)
+    quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
     converts_cache = True
     scale_orders = tuple(ScaleOrder)
     capturable = False  # the shapes of its calls follow each request's length

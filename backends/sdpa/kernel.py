@@ -46,10 +46,10 @@ class SdpaKernel:
                 out[tokens] = self._attend(block, keys, values, scale).transpose(0, 1)
                 if log_sums is not None:
                     log_sums[tokens] = self._log_sums(block, keys, scale).T
-        if pages.values.scale != 1:
-            out *= pages.values.scale
         if log_sums is not None:
-            finish_softmax(out, log_sums, sinks, stats)
+            finish_softmax(out, pages.values.scale, log_sums, sinks, stats)
+        elif pages.values.scale != 1:
+            out *= pages.values.scale
 
     def _blocks(
         self, pages: LayerPages, dtype: torch.dtype, wants_sums: bool

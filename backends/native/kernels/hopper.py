@@ -1,0 +1,200 @@
+"""Attention for many rows on SM90: prefill, and verify for large groups. It is bound by arithmetic.
+
+One warpgroup, the *loader*, fills a ring of key and value tiles in shared memory. It unpacks a
+quantized cache on the way, with issue slots that would otherwise be idle, so every format runs at
+about the same speed and needs no scratch memory. Each of one or two more warpgroups multiplies 64
+rows by those tiles. It runs one tile's softmax while the tensor cores apply the previous tile's
+weights, and the two groups take turns at the tensor cores.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from fmha_serve.backends.native.kernels import steps
+from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot, sync_group
+from fmha_serve.backends.native.kernels.unpack import pair_order
+
+GROUP_ROWS = gl.constexpr(64)
+
+
+@gluon.jit(do_not_specialize=["entries_at", "segments_at"])
+def attend_on_hopper(
+    query, keys, values, results, tables, entries_at, segments_at, query_stride, logit_scale, out_scale,
+    G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr,
+):  # fmt: skip
+    """STAGES is how many packed tiles the loader keeps in flight."""
+    GROUPS: gl.constexpr = ROWS // GROUP_ROWS
+    DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
+    rings = (_make_ring(DTYPE, GROUPS, TILE, RING, G), _make_ring(DTYPE, GROUPS, TILE, RING, G))
+    plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
+    steps.let_next_kernel_start(G.OVERLAPPED)
+    work = (query, results, plan, query_stride, logit_scale, out_scale)
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [(load_tiles, (rings, keys, values, plan, G, STAGES)), (_multiply, (rings, work, G, 0, False))],
+            [4],
+            [REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (load_tiles, (rings, keys, values, plan, G, STAGES)),
+                (_multiply, (rings, work, G, 0, TURNS)),
+                (_multiply, (rings, work, G, 1, TURNS)),
+            ],
+            [4, 4],
+            [REGISTERS, REGISTERS],
+        )
+
+
+@gluon.jit
+def _make_ring(
+    DTYPE: gl.constexpr, GROUPS: gl.constexpr, TILE: gl.constexpr, SLOTS: gl.constexpr, G: gl.constexpr
+):
+    tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
+    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    drained = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
+        mbarrier.init(filled.index(slot), count=128 if G.KEY_PAIRS == 1 else 1)
+        mbarrier.init(drained.index(slot), count=GROUPS)
+    return Ring(tiles, filled, drained)
+
+
+@gluon.jit
+def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr):
+    keys, values = rings
+    query, results, plan, query_stride, logit_scale, out_scale = work
+    TILE: gl.constexpr = keys.tiles.shape[1]
+    LOGITS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.HEAD_DIM, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, ACC, 2)
+    GLOBAL: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    q = gl.allocate_shared_memory(keys.tiles.dtype, [GROUP_ROWS, G.HEAD_DIM], keys.tiles.layout)
+    no_logits = gl.zeros([GROUP_ROWS, TILE], gl.float32, LOGITS)
+    if TURNS and GROUP == 1:
+        _pass_turn(GROUP)
+
+    segment = steps.first_segment(plan, G)
+    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
+    queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
+    count = 0  # tiles taken from each ring so far
+    while segment.num_tokens > 0:
+        q.store(steps.as_operand(queries, G))
+        fence_async_shared()
+        sync_group()
+        logits = warpgroup_mma(q, _take(keys, count).permute((1, 0)), no_logits, use_acc=False, is_async=True)
+        logits = warpgroup_mma_wait(0, deps=[logits])
+        _give_back(keys, count)
+        peak = gl.full([GROUP_ROWS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(1, LOGITS))
+        logits = _mask(logits, segment, segment.first_key, GROUP, G)
+        weights, _, peak, total = steps.softmax_step(logits, logit_scale, peak, gl.zeros_like(peak))
+        operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
+        acc = gl.zeros([GROUP_ROWS, G.HEAD_DIM], gl.float32, ACC)
+        v = _take(values, count)
+
+        for start in range(segment.first_key + TILE, segment.end_key, TILE):
+            k = _take(keys, count + 1).permute((1, 0))
+            if TURNS:
+                _await_turn(GROUP)
+            logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
+            acc = warpgroup_mma(operand, v, acc, is_async=True)
+            if TURNS:
+                _pass_turn(GROUP)
+            logits = warpgroup_mma_wait(1, deps=[logits])
+            _give_back(keys, count + 1)
+            weights, decay, peak, total = steps.softmax_step(
+                _mask(logits, segment, start, GROUP, G), logit_scale, peak, total
+            )
+            v = _take(
+                values, count + 1
+            )  # its branch also stops ptxas from moving the next wait above the softmax
+            acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
+            _give_back(values, count)
+            acc *= gl.convert_layout(decay, gl.SliceLayout(1, ACC), assert_trivial=True)[:, None]
+            operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
+            count += 1
+
+        acc = warpgroup_mma(operand, v, acc, is_async=True)
+        following = steps.next_segment(plan, segment, G)
+        queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
+        acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
+        _give_back(values, count)
+        count += 1
+        _store(acc * out_scale, peak, total, q, results, segment, GROUP, GLOBAL, G)
+        segment = following
+
+
+@gluon.jit
+def _take(ring, count):
+    slot, phase = ring_slot(ring, count)
+    mbarrier.wait(ring.filled.index(slot), phase)
+    return ring.tiles.index(slot)
+
+
+@gluon.jit
+def _give_back(ring, count):
+    slot, _ = ring_slot(ring, count)
+    sync_group()  # one thread reports for all four warps
+    mbarrier.arrive(ring.drained.index(slot), count=1)
+
+
+@gluon.jit
+def _await_turn(GROUP: gl.constexpr):
+    """Triton numbers its own barriers from 0, so the last two are free."""
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [14 + GROUP], gl.int32, False, 1)
+
+
+@gluon.jit
+def _pass_turn(GROUP: gl.constexpr):
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [15 - GROUP], gl.int32, False, 1)
+
+
+@gluon.jit
+def _indices(GROUP: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    """The group's rows as [row], and columns as [1, column]."""
+    rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _mask(logits, segment, start, GROUP: gl.constexpr, G: gl.constexpr):
+    if steps.hides_keys(segment, start, start + logits.shape[1], G):
+        LAYOUT: gl.constexpr = logits.type.layout
+        rows, offsets = _indices(GROUP, logits.shape[1], LAYOUT)
+        logits = steps.mask_logits(logits, segment, rows[:, None], start, offsets, G)
+    return logits
+
+
+@gluon.jit
+def _store(
+    acc, peak, total, buffer, results, segment, GROUP: gl.constexpr, GLOBAL: gl.constexpr, G: gl.constexpr
+):
+    """Outputs pass through `buffer`, whose queries are spent, so that threads store whole sectors."""
+    ACC: gl.constexpr = acc.type.layout
+    rows, dims = _indices(GROUP, G.HEAD_DIM, ACC)
+    peak = gl.convert_layout(peak, rows.type.layout, assert_trivial=True)
+    total = gl.convert_layout(total, rows.type.layout, assert_trivial=True)
+    where = steps.rows_of(segment, rows, G)
+    if segment.part < 0:
+        OUT: gl.constexpr = results.out.dtype.element_ty
+        buffer.store(
+            steps.normalise(acc, peak, total, results, where, G).to(OUT).to(buffer.dtype, bitcast=True)
+        )
+        outputs = pair_order(buffer.load(GLOBAL), G.VALUE_PAIRS, True).to(OUT, bitcast=True)
+        out_rows, out_dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
+        outputs = gl.convert_layout(outputs, GLOBAL, assert_trivial=True)
+        steps.store_outputs(outputs, results, steps.rows_of(segment, out_rows, G), out_dims, G)
+    else:
+        channels = (
+            dims & -8 | (dims & 7) >> 1 | (dims & 1) << 2 if G.VALUE_PAIRS == 4 else dims
+        )  # undoes `pair_order`
+        steps.store_part(acc, peak, total, results, segment, rows, channels, G)

@@ -1,0 +1,75 @@
+"""Asynchronous copies from pages into shared memory, for the Gluon kernels.
+
+A tile is [run, token, column]. Each run of tokens lies within one page, and one warp copies it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
+
+
+@gluon.constexpr_function
+def row_layout(shape, warps, width):
+    """Adjacent lanes hold `width` adjacent columns each."""
+    lanes = min(32, shape[2] // width)
+    return gl.BlockedLayout([shape[0] // warps, 1, width], [1, 32 // lanes, lanes], [warps, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def packed_buffers(
+    STAGES: gl.constexpr,
+    RUNS: gl.constexpr,
+    TOKENS: gl.constexpr,
+    DIM: gl.constexpr,
+    PAIRS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+):
+    """Shared memory for tiles as they lie in the page: words and, with NVFP4, block scales."""
+    buffers = (gl.allocate_shared_memory(gl.int32, [STAGES, RUNS, TOKENS, DIM // (2 * PAIRS)], LAYOUT),)
+    if PAIRS == 4:
+        buffers += (gl.allocate_shared_memory(gl.uint8, [STAGES, RUNS, TOKENS, DIM // 16], ROW_MAJOR),)
+    return buffers
+
+
+@gluon.jit
+def locate(pages, starts, segment, G: gl.constexpr):
+    """For runs that begin at key `starts`: their first row in the pool, and how many keys are left."""
+    return (pages.to(gl.int64) * G.KV_HEADS + segment.kv_head) * G.PAGE + (
+        starts & G.PAGE - 1
+    ), segment.end_key - starts
+
+
+@gluon.jit
+def start_packed_copy(buffers, slot, side, place):
+    start_copy(buffers[0].index(slot), side[0], place)
+    if side[1] is not None:
+        start_copy(buffers[1].index(slot), side[1], place)
+
+
+@gluon.jit
+def start_copy(buffer, pool, place):
+    """Tokens past the end arrive as zeros, whatever the page holds."""
+    first_rows, keys_left = place
+    COLUMNS: gl.constexpr = buffer.shape[2]
+    WIDTH: gl.constexpr = min(COLUMNS, 128 // buffer.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = row_layout(buffer.shape, gl.num_warps(), WIDTH)
+    tokens = along(1, buffer.shape[1], LAYOUT)
+    first = pool.to(gl.pointer_type(buffer.dtype)) + per_run(first_rows * COLUMNS, LAYOUT)
+    pointers = first + (tokens * COLUMNS + along(2, COLUMNS, LAYOUT))
+    async_copy.async_copy_global_to_shared(buffer, pointers, tokens < per_run(keys_left, LAYOUT))
+
+
+@gluon.jit
+def along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr):
+    """0 to SIZE - 1 along axis 1 or 2 of a three-axis layout."""
+    numbers = gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(3 - AXIS, LAYOUT)))
+    return gl.expand_dims(numbers[None, :], 3 - AXIS)
+
+
+@gluon.jit
+def per_run(numbers, LAYOUT: gl.constexpr):
+    """[run] as [run, 1, 1] in a three-axis layout."""
+    numbers = gl.convert_layout(numbers, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), assert_trivial=True)
+    return numbers[:, None][:, :, None]

@@ -1,0 +1,215 @@
+"""The steps that the attention kernels share: reading a segment, the running softmax, storing a result.
+
+A program walks a linked list of segments (see `plan.py`). The rows of a segment are its query
+tokens times the heads of its KV head's group. Logits are in base 2 throughout.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fmha_serve.backends.native.kernels.unpack import pair_order
+from fmha_serve.backends.native.plan import ENTRY_FIELDS, SEGMENT_FIELDS
+
+_ENTRY_FIELDS = tl.constexpr(ENTRY_FIELDS)
+_SEGMENT_FIELDS = tl.constexpr(SEGMENT_FIELDS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_FP16_MAX = tl.constexpr(65504.0)
+
+LOGIT_FLOOR = tl.constexpr(-1e30)
+"""Finite, so that a row that has seen no key yet gets weights of exp2(-inf - floor) = 0 and not NaN."""
+
+
+class Geometry(NamedTuple):
+    """What a kernel is compiled for."""
+
+    KV_HEADS: int
+    GROUP: int
+    HEAD_DIM: int
+    BLOCK_DIM: int  # HEAD_DIM, padded to a power of two
+    HEADS_ABREAST: int  # how many adjacent programs walk one list of segments, each for its own KV head
+    PAGE: int
+    WINDOW: int  # 0 for none
+    KEY_PAIRS: int  # the cache's formats: see `unpack.py`. Both are quantized, or neither
+    VALUE_PAIRS: int
+    SHARED: bool  # this is the pass over shared pages, whose rows come from many requests
+    HAS_FP8: bool  # the device converts FP8
+    OVERLAPPED: bool  # the kernel is launched before the one ahead of it has ended
+
+
+class Results(NamedTuple):
+    """What a launch writes. `sinks` rides along, since it is needed only where outputs are finished."""
+
+    out: Any
+    sinks: Any
+    stats: Any
+    part_outs: Any
+    part_stats: Any
+
+
+class Tables(NamedTuple):
+    """Pointers into the plan."""
+
+    start: Any
+    entries: Any
+    segments: Any
+
+
+class Segment(NamedTuple):
+    first_entry: Any
+    num_tokens: Any
+    first_position: Any
+    page_ids: Any
+    first_key: Any
+    end_key: Any
+    kv_head: Any
+    part: Any
+    next: Any
+    entries: Any
+
+
+@triton.jit
+def first_segment(plan, G: tl.constexpr):
+    """It has no tokens if this program is not needed: under a CUDA graph the grid is fixed."""
+    return _read_segment(plan, tl.program_id(0) // G.HEADS_ABREAST, G)
+
+
+@triton.jit
+def next_segment(plan, segment, G: tl.constexpr):
+    return _read_segment(plan, segment.next, G)
+
+
+@triton.jit
+def _read_segment(plan, number, G: tl.constexpr):
+    fields = plan.segments + number * _SEGMENT_FIELDS
+    return Segment(
+        tl.load(fields),
+        tl.load(fields + 1),
+        tl.load(fields + 2),
+        plan.start + tl.load(fields + 3),
+        tl.load(fields + 4),
+        tl.load(fields + 5),
+        tl.load(fields + 6) + tl.program_id(0) % G.HEADS_ABREAST,
+        tl.load(fields + 7),
+        tl.load(fields + 8),
+        plan.entries,
+    )
+
+
+@triton.jit
+def find_pages(segment, positions, G: tl.constexpr):
+    return tl.load(segment.page_ids + positions.to(tl.uint32) // G.PAGE, positions < segment.end_key, other=0)
+
+
+@triton.jit
+def rows_of(segment, rows, G: tl.constexpr):
+    """Each row's token and head, and whether it is more than padding."""
+    tokens, real = segment.first_entry + rows // G.GROUP, rows < segment.num_tokens * G.GROUP
+    if G.SHARED:  # otherwise entry n is token n
+        tokens = tl.load(segment.entries + tokens * _ENTRY_FIELDS, real, other=0)
+    return tokens, segment.kv_head * G.GROUP + rows % G.GROUP, real
+
+
+@triton.jit
+def load_queries(query, query_stride, segment, rows, dims, G: tl.constexpr):
+    tokens, heads, real = rows_of(segment, rows, G)
+    pointers = query + (tokens.to(tl.int64) * query_stride + heads * G.HEAD_DIM) + dims
+    return tl.load(pointers, real & (dims < G.HEAD_DIM), other=0)
+
+
+@triton.jit
+def as_operand(queries, G: tl.constexpr):
+    """Queries in the dtype and channel order that the cache unpacks to."""
+    if (
+        G.KEY_PAIRS > 1 and queries.dtype != tl.float16
+    ):  # FP16 holds every BF16 query of a working model exactly
+        queries = tl.clamp(queries.to(tl.float32), -_FP16_MAX, _FP16_MAX).to(tl.float16)
+    return pair_order(queries, G.KEY_PAIRS)
+
+
+@triton.jit
+def hides_keys(segment, start, end, G: tl.constexpr):
+    """Whether any row of the segment may not see one of the keys from `start` to `end`."""
+    hides = end > segment.first_position + 1
+    if G.WINDOW:
+        hides |= start < segment.first_position + segment.num_tokens - G.WINDOW
+    return hides
+
+
+@triton.jit
+def mask_logits(logits, segment, rows, start, offsets, G: tl.constexpr):
+    """Hides from each row the keys `start + offsets` that lie after it or before its window."""
+    own = segment.first_position - start + (0 if G.SHARED else rows // G.GROUP)
+    visible = offsets <= own
+    if G.WINDOW:
+        visible &= offsets > own - G.WINDOW
+    return tl.where(visible, logits, -float("inf"))
+
+
+@triton.jit
+def softmax_step(logits, logit_scale, peak, total):
+    """The weights of one more tile of keys (axis 1), and the decay of all that came before."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1) * logit_scale)
+    weights = tl.exp2(logits * logit_scale - tl.expand_dims(new_peak, 1))
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def store_segment(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
+    """Stores [row, channel] as the output, or as one part of it. `peak`, `total` and `rows` are [row]."""
+    where = rows_of(segment, rows, G)
+    if segment.part < 0:
+        store_outputs(normalise(acc, peak, total, results, where, G), results, where, dims, G)
+    else:
+        store_part(acc, peak, total, results, segment, rows, dims, G)
+
+
+@triton.jit
+def store_part(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
+    _, heads, real = rows_of(segment, rows, G)
+    first_parts = tl.load(segment.entries + (segment.first_entry + rows // G.GROUP) * _ENTRY_FIELDS + 1, real)
+    part_rows = (first_parts + segment.part).to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads
+    tl.store(
+        results.part_outs + part_rows[:, None] * G.HEAD_DIM + dims, acc, real[:, None] & (dims < G.HEAD_DIM)
+    )
+    tl.store(results.part_stats + part_rows * 2, peak, real)
+    tl.store(results.part_stats + part_rows * 2 + 1, total, real)
+
+
+@triton.jit
+def normalise(acc, peak, total, results, where, G: tl.constexpr):
+    """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics."""
+    tokens, heads, real = where
+    share = 1.0
+    if results.sinks is not None:
+        sink = tl.load(results.sinks + heads, real, other=0) * _LOG2_E
+        new_peak = tl.maximum(peak, sink)
+        share = tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * share + tl.exp2(sink - new_peak)
+    if results.stats is not None:
+        stats = results.stats + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * 2
+        tl.store(stats, peak / _LOG2_E, real)
+        tl.store(stats + 1, total, real)
+    return acc * (share / tl.where(real, total, 1.0))[:, None]
+
+
+@triton.jit
+def store_outputs(outputs, results, where, dims, G: tl.constexpr):
+    tokens, heads, real = where
+    rows = results.out + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * G.HEAD_DIM
+    tl.store(rows[:, None] + dims, outputs, real[:, None] & (dims < G.HEAD_DIM))
+
+
+@triton.jit
+def let_next_kernel_start(OVERLAPPED: tl.constexpr):
+    if OVERLAPPED:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def wait_for_earlier_kernels(OVERLAPPED: tl.constexpr):
+    """Until this returns, a kernel may read only the plan, which no kernel writes."""
+    if OVERLAPPED:
+        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)

@@ -1,0 +1,184 @@
+"""Turns a batch into the one array of integers that the kernels read. It runs on the host, once per step.
+
+There are up to two passes. The *own* pass takes each request's keys. The *shared* pass takes the runs of
+pages that requests hold in common, once for all of their queries. A token that several segments
+contribute to has a *part* from each, and a last kernel merges them.
+
+The array holds the merges; then for each pass its entries and its segments; then the page ids. An
+entry is a query token and the first of the parts that this pass gives it. Under a CUDA graph, where
+each table begins depends only on the number of requests.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fmha_serve.backends.native.schedule import Division, Schedule, schedule_blocks
+from fmha_serve.core.batch import Batch, Ints, SharedRun, spread, starts_of
+from fmha_serve.kvcache.sharing import MAX_LEVELS
+
+ENTRY_FIELDS = 2
+SEGMENT_FIELDS = 9
+"""See `steps.Segment`. `part` is -1 if there is no other, and the last `next` is a segment with no tokens."""
+
+MERGE_FIELDS = 3
+"""Token, its first part, and its number of parts."""
+
+
+class Launch(NamedTuple):
+    num_programs: int
+    entries_at: int
+    segments_at: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    packed: Ints
+    own: Launch
+    shared: Launch | None
+    num_merges: int
+
+
+class _Pass(NamedTuple):
+    tokens: Ints
+    """The query token of each entry. The arrays below describe blocks, whose entries lie end to end."""
+
+    requests: Ints
+    num_tokens: Ints
+    first_positions: Ints
+    first_keys: Ints
+    end_keys: Ints
+    division: Division
+
+    def schedule(self) -> Schedule:
+        return schedule_blocks(-((self.first_keys - self.end_keys) // self.division.tile), self.division)
+
+
+def max_parts(own: Division, shared: Division | None, max_tokens: int) -> int:
+    """Each cut adds a part to a block's tokens, and may be the first to split them."""
+    if shared is None:
+        return 2 * own.max_cuts * own.tokens_per_block
+    return (1 + MAX_LEVELS) * max_tokens + sum(it.max_cuts * it.tokens_per_block for it in (own, shared))
+
+
+def max_plan_size(own: Division, shared: Division | None, max_tokens: int, max_pages: int) -> int:
+    size = MERGE_FIELDS * max_tokens + max_pages + _pass_size(own, max_tokens, max_tokens)
+    return size + (_pass_size(shared, MAX_LEVELS * max_tokens, MAX_LEVELS * max_tokens) if shared else 0)
+
+
+def _pass_size(division: Division, entries: int, blocks: int) -> int:
+    segments = (blocks * division.kv_heads + 2 * division.max_programs) // division.programs_per_list + 1
+    return entries * ENTRY_FIELDS + segments * SEGMENT_FIELDS
+
+
+def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division | None) -> Plan:
+    runs = batch.shared_runs if shared else None
+    passes = [_own_pass(batch, window, runs or (), own)]
+    if shared and runs is not None:
+        passes.append(_shared_pass(batch, runs, shared))
+    schedules = [one.schedule() for one in passes]
+
+    # A token's parts lie together, in the order of its entries.
+    tokens = np.concatenate([one.tokens for one in passes])
+    parts = np.concatenate(
+        [np.repeat(s.pieces_of_block, one.num_tokens) for one, s in zip(passes, schedules, strict=True)]
+    )
+    parts_of_token = np.bincount(tokens, parts).astype(np.int32)
+    is_split = parts_of_token > 1
+    order = np.argsort(tokens, kind="stable")
+    first_parts = np.empty_like(tokens)
+    first_parts[order] = starts_of((parts * is_split[tokens])[order])[:-1]
+
+    split = np.flatnonzero(is_split)
+    num_merges = len(split)
+    if batch.graphed:
+        num_merges = (
+            batch.num_tokens
+            if runs is not None
+            else min(batch.num_tokens, own.max_cuts * own.tokens_per_block)
+        )
+    merges = np.zeros((num_merges, MERGE_FIELDS), np.int32)
+    merges[: len(split)] = np.stack((split, first_parts[split], parts_of_token[split]), axis=1)
+
+    max_entries = [batch.num_tokens, MAX_LEVELS * batch.num_tokens]
+    max_blocks = [len(passes[0].requests), MAX_LEVELS * batch.num_tokens]
+    sizes = [_pass_size(one.division, max_entries[i], max_blocks[i]) for i, one in enumerate(passes)]
+    pages_at = merges.size + sum(sizes)
+    packed = np.zeros(pages_at + len(batch.page_ids), np.int32)
+    packed[: merges.size], packed[pages_at:] = merges.ravel(), batch.page_ids
+    entries = np.split(np.stack((tokens, first_parts), axis=1), [batch.num_tokens])
+    launches = []
+    for i, (one, schedule) in enumerate(zip(passes, schedules, strict=True)):
+        entries_at = merges.size + sum(sizes[:i])
+        segments_at = entries_at + max_entries[i] * ENTRY_FIELDS
+        packed[entries_at : entries_at + entries[i].size] = entries[i].ravel()
+        table = packed[segments_at : entries_at + sizes[i]].reshape(-1, SEGMENT_FIELDS)
+        num_lists = _fill_segments(
+            table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
+        )
+        launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
+    return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges)
+
+
+def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], division: Division) -> _Pass:
+    requests, skipped, num_tokens = _blocks_of(batch.query_lens, division.tokens_per_block)
+    first_positions = (batch.kv_lens - batch.query_lens)[requests] + skipped
+    shared_keys = np.zeros_like(batch.kv_lens)
+    for run in runs:
+        shared_keys[run.requests] = run.end_page * batch.page_size
+    first_keys = shared_keys[requests]
+    if window:
+        # Tiles start at multiples of their size, so a row's result does not depend on how it was chunked.
+        first_keys = np.maximum(first_positions + 1 - window, 0) // division.tile * division.tile
+    tokens: Ints = np.arange(batch.num_tokens, dtype=np.int32)
+    return _Pass(
+        tokens, requests, num_tokens, first_positions, first_keys, first_positions + num_tokens, division
+    )
+
+
+def _shared_pass(batch: Batch, runs: Sequence[SharedRun], division: Division) -> _Pass:
+    """Every row sees every key of its run, as if it stood at the last of them."""
+    members = np.concatenate([np.zeros(0, np.int32), *(run.requests for run in runs)])
+    query_len = int(batch.query_lens[0])
+    tokens = (batch.query_starts[members, None] + np.arange(query_len, dtype=np.int32)).ravel()
+    facts = [(len(run.requests), run.requests[0], run.first_page, run.end_page) for run in runs]
+    sizes, readers, first_pages, end_pages = np.array(facts, np.int32).reshape(-1, 4).T
+    owners, _, num_tokens = _blocks_of(sizes * query_len, division.tokens_per_block)
+    first_keys, end_keys = first_pages[owners] * batch.page_size, end_pages[owners] * batch.page_size
+    return _Pass(tokens, readers[owners], num_tokens, end_keys - 1, first_keys, end_keys, division)
+
+
+def _blocks_of(lengths: Ints, tokens_per_block: int) -> tuple[Ints, Ints, Ints]:
+    """Cuts runs of tokens into blocks: each block's run, where in the run it starts, and its length."""
+    owners, numbers = spread(-(-lengths // tokens_per_block))
+    skipped = numbers * tokens_per_block
+    return owners, skipped, np.minimum(lengths[owners] - skipped, tokens_per_block)
+
+
+def _fill_segments(
+    table: Ints, one: _Pass, schedule: Schedule, is_split: np.ndarray, pages_at: Ints, graphed: bool
+) -> int:
+    """Writes the pass's linked lists, and gives how many there are."""
+    division, blocks = one.division, schedule.blocks
+    leads = np.diff(schedule.lists, prepend=-1) > 0
+    num_lists = division.max_programs // division.programs_per_list if graphed else int(leads.sum())
+    # Segment n is the first of list n, which saves the kernel one trip to memory.
+    places = np.where(leads, np.cumsum(leads), num_lists + np.cumsum(~leads)) - 1
+    first_entries, first_keys = starts_of(one.num_tokens)[blocks], one.first_keys[blocks]
+    table[places] = np.stack(
+        (
+            first_entries,
+            one.num_tokens[blocks],
+            one.first_positions[blocks],
+            pages_at[one.requests[blocks]],
+            first_keys + schedule.first_tiles * division.tile,
+            np.minimum(first_keys + schedule.end_tiles * division.tile, one.end_keys[blocks]),
+            schedule.kv_heads,
+            np.where(is_split[one.tokens[first_entries]], schedule.pieces, -1),
+            np.where(np.roll(leads, -1), len(table) - 1, np.roll(places, -1)),
+        ),
+        axis=1,
+    )
+    return num_lists

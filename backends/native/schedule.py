@@ -1,0 +1,114 @@
+"""Shares blocks of work evenly among programs.
+
+A *block* is a few query tokens, as many as fit a program's rows, with the keys that they see. If whole
+blocks can be dealt out evenly, they are. Otherwise all blocks' key tiles are laid end to end and cut
+into equal shares, so one long request among short ones costs just its bytes. A *segment* is a block,
+or what lies between two cuts of it. Each program gets a list of segments.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fmha_serve.core.batch import Ints, spread, starts_of
+
+MAX_IMBALANCE = 1.2
+"""Whole blocks are kept up to this ratio of the longest share to an even one. They need no merge, and
+blocks that sweep the same keys at the same time find them in L2."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """How one kernel's work may be divided."""
+
+    tokens_per_block: int
+    tile: int
+    kv_heads: int
+    heads_abreast: bool
+    """One list serves a program for each KV head. A page's heads are then read together."""
+
+    max_programs: int
+    resident_programs: int
+    """How many of them the card runs at once. With equal shares, one more would double the time."""
+
+    min_tiles: int
+    """A program with fewer tiles than this spends more on its start and its part than on keys."""
+
+    segment_cost: int
+    """What starting and finishing a segment costs, in tiles."""
+
+    @property
+    def programs_per_list(self) -> int:
+        return self.kv_heads if self.heads_abreast else 1
+
+    @property
+    def max_cuts(self) -> int:
+        return self.max_programs // self.kv_heads - 1
+
+
+class Schedule(NamedTuple):
+    """Segments in the order of their lists. Tiles count from the first of the block."""
+
+    blocks: Ints
+    first_tiles: Ints
+    end_tiles: Ints
+    lists: Ints
+    kv_heads: Ints
+    pieces: Ints
+    """Which of its block's segments each one is."""
+
+    pieces_of_block: Ints
+
+
+def schedule_blocks(num_tiles: Ints, division: Division) -> Schedule:
+    if division.heads_abreast:
+        return _cut_evenly(num_tiles, division)
+    return _deal_whole(num_tiles, division) or _for_each_head(
+        _cut_evenly(num_tiles, division), division.kv_heads
+    )
+
+
+def _deal_whole(num_tiles: Ints, division: Division) -> Schedule | None:
+    """Deals each block and head, longest first, back and forth. None if the shares are too uneven."""
+    num_lists = division.resident_programs
+    ranks, heads = spread(np.full(len(num_tiles), division.kv_heads))
+    blocks = np.argsort(-num_tiles, kind="stable").astype(np.int32)[ranks]
+    laps, seats = np.divmod(np.arange(len(blocks), dtype=np.int32), num_lists)
+    lists = np.where(laps % 2, num_lists - 1 - seats, seats)
+    shares = np.bincount(lists, num_tiles[blocks] + division.segment_cost)
+    if shares.max() > MAX_IMBALANCE * shares.sum() / num_lists + division.min_tiles + division.segment_cost:
+        return None
+    order = np.argsort(lists, kind="stable")
+    blocks, zeros = blocks[order], np.zeros_like(blocks)
+    return Schedule(
+        blocks, zeros, num_tiles[blocks], lists[order], heads[order], zeros, np.ones_like(num_tiles)
+    )
+
+
+def _cut_evenly(num_tiles: Ints, division: Division) -> Schedule:
+    """For one KV head."""
+    block_starts = starts_of(num_tiles + division.segment_cost)
+    work = int(block_starts[-1])
+    num_lists = max(1, min(division.resident_programs // division.kv_heads, work // division.min_tiles))
+    cuts = np.arange(num_lists) * work // num_lists
+    edges = np.union1d(cuts, block_starts)
+    blocks = np.searchsorted(block_starts, edges[:-1], side="right") - 1
+    first_tile_at = block_starts[blocks] + division.segment_cost
+    firsts, ends = np.maximum(edges[:-1] - first_tile_at, 0), edges[1:] - first_tile_at
+    lists = np.searchsorted(cuts, edges[:-1], side="right") - 1
+    kept = np.stack((blocks, firsts, ends, lists))[:, ends > firsts].astype(np.int32)
+    counts = np.bincount(kept[0], minlength=len(num_tiles)).astype(np.int32)
+    return Schedule(kept[0], kept[1], kept[2], kept[3], np.zeros_like(kept[0]), spread(counts)[1], counts)
+
+
+def _for_each_head(one: Schedule, kv_heads: int) -> Schedule:
+    heads, source = spread(np.full(kv_heads, len(one.blocks)))
+    return one._replace(
+        blocks=one.blocks[source],
+        first_tiles=one.first_tiles[source],
+        end_tiles=one.end_tiles[source],
+        lists=one.lists[source] + heads * (one.lists[-1] + 1),
+        kv_heads=heads,
+        pieces=one.pieces[source],
+    )

@@ -1,0 +1,66 @@
+"""Where the conformance suite runs each library: on this machine's GPU, or on what stands in for one."""
+
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from fmha_serve.backends.registry import libraries
+from fmha_serve.core.case import AttentionCase, Dtype
+from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
+from fmha_serve.selector.rules import rule_refusals
+
+
+class GpuOnCpu(Device):
+    """A described GPU whose tensors live on the CPU."""
+
+    torch_name = "cpu"
+
+
+def gpu_on_cpu(sm):
+    return GpuOnCpu(sm, describe_gpu(sm).packages)
+
+
+@dataclass(frozen=True)
+class Platform:
+    library: str
+    device: Device
+    prepare: Callable = lambda monkeypatch: None
+    shrink: int = 1
+    """Long requests are this many times shorter, where the full length would take minutes."""
+
+    dtype: Dtype | None = None
+    """Stands in for BF16, where that is not available."""
+
+    def __str__(self):
+        return f"{self.library}@{self.device}"
+
+    def adapt(self, layer, kv_dtype):
+        swap = {Dtype.BF16: self.dtype or Dtype.BF16}
+        return replace(layer, dtype=swap.get(layer.dtype, layer.dtype)), swap.get(kv_dtype, kv_dtype)
+
+    def accepts(self, layer, kv_dtype, page_size, phase, query_len=1):
+        layer, kv_dtype = self.adapt(layer, kv_dtype)
+        case = AttentionCase(layer, phase, page_size, kv_dtype, self.device, query_len)
+        return not any(libraries()[self.library].refusals(case)) and not any(
+            rule_refusals(self.library, case)
+        )
+
+
+def interpret_kernels(monkeypatch):
+    from fmha_serve.backends.native.launcher import _Pass
+
+    # Few enough programs to be quick, and enough that keys are split.
+    card = types.SimpleNamespace(multi_processor_count=4)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
+    monkeypatch.setattr(_Pass, "_fit_to", lambda self, compiled: None)
+
+
+def platforms():
+    device = detect_device()
+    if device.is_gpu:
+        return [Platform(name, device) for name in libraries()]
+    # The interpreter has no BF16 arithmetic. SM80 reaches the portable kernel and its FP8 decoding.
+    interpreted = [Platform("native", gpu_on_cpu(sm), interpret_kernels, 48, Dtype.FP16) for sm in (90, 80)]
+    return [Platform("sdpa", CPU, shrink=8), *interpreted]
