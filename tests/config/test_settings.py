@@ -169,7 +169,7 @@ def test_the_api_key_is_never_shown(read):
 @pytest.mark.parametrize(
     ("keys", "limit", "expected"),
     [
-        ({}, 2048, (1, 2, 4, *range(8, 129, 8))),
+        ({}, 2048, (1, 2, 4, *range(8, 129, 8), *range(192, 513, 64))),
         ({}, 20, (1, 2, 4, 8, 16, 20)),
         ({}, 1, (1,)),
         ({"max_batch_size": 300}, 2048, (1, 2, 4, *range(8, 129, 8), 192, 256, 300)),
