@@ -72,6 +72,23 @@ class TrtllmGen(FmhaLibrary):
     head_dims = (64, 128, 256)
     scale_orders = (ScaleOrder.INTERLEAVED,)
 
+    def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
+        yield from super().refusals(case)
+        layer = case.layer
+        if layer.kind not in self.kinds:
+            return
+        is_nvfp4 = case.kv_dtype is Dtype.NVFP4
+        if is_nvfp4 and layer.head_dim == 64:
+            yield Refusal("reads nvfp4 at head size 128 or 256, not 64", f"--kv_cache_dtype {layer.dtype}")
+        # A decode or verify tile holds a whole group of heads, or an equal part of one. For NVFP4 that
+        # binds prefill too: it would leave a scale order that no other fast library can decode from.
+        tile = 16 if is_nvfp4 or (layer.dtype, case.kv_dtype) == (Dtype.FP16, Dtype.FP8) else 128
+        is_tiled = is_nvfp4 or case.phase is not Phase.PREFILL
+        if is_tiled and layer.group_size > tile and layer.group_size % tile:
+            yield Refusal(
+                f"takes up to {tile} query heads per KV head here, or a multiple, not {layer.group_size}"
+            )
+
     def rounds_queries(self, case: AttentionCase) -> bool:
         """Only its decode kernels take 16-bit queries over a quantized cache, and only over FP8."""
         return case.kv_dtype is Dtype.NVFP4 or (case.kv_dtype is Dtype.FP8 and case.phase is Phase.PREFILL)
@@ -79,4 +96,4 @@ class TrtllmGen(FmhaLibrary):
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
         from fmha_serve.backends.flashinfer.trtllm_gen import TrtllmGenKernel
 
-        return TrtllmGenKernel(case, limits)
+        return TrtllmGenKernel(case, limits, rounds_queries=self.rounds_queries(case))

@@ -10,6 +10,7 @@ from fmha_serve.backends.registry import libraries
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
 from fmha_serve.selector.rules import rule_refusals
+from tests.backends import trtllm_gen_double
 
 
 class GpuOnCpu(Device):
@@ -63,4 +64,7 @@ def platforms():
         return [Platform(name, device) for name in libraries()]
     # The interpreter has no BF16 arithmetic. SM80 reaches the portable kernel and its FP8 decoding.
     interpreted = [Platform("native", gpu_on_cpu(sm), interpret_kernels, 48, Dtype.FP16) for sm in (90, 80)]
-    return [Platform("sdpa", CPU, shrink=8), *interpreted]
+    doubled = [
+        Platform("flashinfer_trtllm_gen", gpu_on_cpu(sm), trtllm_gen_double.install, 48) for sm in (100, 107)
+    ]
+    return [Platform("sdpa", CPU, shrink=8), *interpreted, *doubled]
