@@ -2,11 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.engine.kernel_setup import open_kernels
+from fmha_serve.engine.kernel_source import KernelSource
 from fmha_serve.engine.outputs import EngineStats, FinishReason, StepOutput
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampler import Picks
@@ -21,9 +24,14 @@ _NOT_FINITE = (
 
 
 class Engine:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, kernels: KernelSource | None = None) -> None:
         """Loads the model and warms every path. Raises `SetupError` or `ConfigError`."""
-        self.attention, self._runner, limits = start(deployment)
+        kernels = kernels or open_kernels(deployment)
+        self._using_kernels = kernels.in_use if kernels else nullcontext
+        with self._using_kernels():
+            self.attention, self._runner, limits = start(deployment)
+        if kernels:
+            kernels.is_ready = True
         self.max_seq_len = limits.max_seq_len
         """The most tokens in a prompt and its output together. A small cache lowers the configured limit."""
 
@@ -60,7 +68,8 @@ class Engine:
     def step(self) -> list[StepOutput]:
         """Launches a step, and gives the outputs of the one before. There may be none."""
         step = self._scheduler.schedule()
-        due = self._runner.launch(step) if step else []
+        with self._using_kernels():
+            due = self._runner.launch(step) if step else []
         if self._overlaps:
             due, self._in_flight = self._in_flight, due
         return [output for picks in due for output in self._receive(picks)]

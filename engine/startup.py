@@ -9,14 +9,21 @@ from dataclasses import replace
 
 import torch
 
+from fmha_serve.backends.flashinfer import TrtllmGen
 from fmha_serve.core.batch import BatchLimits
+from fmha_serve.core.case import Phase
 from fmha_serve.core.errors import SetupError
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
 from fmha_serve.engine.graphs import cuda_recorder
 from fmha_serve.engine.runner import Runner
 from fmha_serve.engine.scheduler import Step
-from fmha_serve.engine.warmup import largest_steps, steps_on_every_path
+from fmha_serve.engine.warmup import (
+    attend_at_every_batch_size,
+    largest_steps,
+    steps_of_every_length,
+    steps_on_every_path,
+)
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.hub import weight_files
 from fmha_serve.models.weights import Checkpoint, RandomWeights
@@ -36,7 +43,7 @@ def start(deployment: Deployment) -> tuple[RoutedAttention, Runner, BatchLimits]
         attention = RoutedAttention(cache, limits)
         attention.self_test()
     with _stage("Loading the weights", "use a smaller model"):
-        model = _load_model(deployment)
+        model = load_model(deployment)
     runner = Runner(model, attention, cache.page_size, limits.max_requests)
     free_bytes = None
     if deployment.device.is_gpu:
@@ -44,6 +51,7 @@ def start(deployment: Deployment) -> tuple[RoutedAttention, Runner, BatchLimits]
             "Measuring the largest step", "lower --max_num_tokens, --max_batch_size or --max_seq_len"
         ):
             cache.allocate(cache.page_size, scales=model.kv_scales)
+            _run(runner, steps_of_every_length(limits, cache.page_size))
             free_bytes = _free_bytes_at_peak(runner, largest_steps(limits, cache.page_size))
     with _stage("Allocating the KV cache and warming up", "lower --free_gpu_memory_fraction"):
         reuse = deployment.settings.kv_cache_config.enable_block_reuse
@@ -57,6 +65,10 @@ def start(deployment: Deployment) -> tuple[RoutedAttention, Runner, BatchLimits]
         elif deployment.graph_batch_sizes:
             logger.warning("A decode route cannot run under a CUDA graph, so decoding is eager and slower.")
         _run(runner, steps_on_every_path(limits, cache.page_size))
+        for route in cache.routes.routes:
+            # It picks a decode cubin by the batch size, and loads each when it first picks it.
+            if route.library == TrtllmGen.name and route.case.phase is Phase.DECODE:
+                attend_at_every_batch_size(attention, route, limits)
     attention.reset_calls()
     return attention, runner, limits
 
@@ -88,7 +100,7 @@ def _stage(name: str, fix: str) -> Iterator[None]:
     logger.info("%s took %.1f s", name, time.perf_counter() - started)
 
 
-def _load_model(deployment: Deployment) -> Decoder:
+def load_model(deployment: Deployment) -> Decoder:
     settings = deployment.settings
     dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
     if settings.load_format == "dummy":

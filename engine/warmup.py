@@ -3,12 +3,17 @@
 from array import array
 from collections.abc import Iterator
 
-from fmha_serve.core.batch import NULL_PAGE, BatchLimits
+import torch
+
+from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
+from fmha_serve.core.routes import Route
+from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.runner import ROWS_PER_PICK
 from fmha_serve.engine.sampling_params import MAX_LOGPROBS, SamplingParams
 from fmha_serve.engine.scheduler import Chunk, Step
 from fmha_serve.kvcache.allocator import PageLease
+from fmha_serve.selector.attention import RoutedAttention
 
 _GREEDY = SamplingParams(temperature=0)
 _COSTLIEST = SamplingParams(
@@ -30,6 +35,16 @@ def largest_steps(limits: BatchLimits, page_size: int) -> Iterator[Step]:
     yield Step(requests, [])
 
 
+def steps_of_every_length(limits: BatchLimits, page_size: int) -> Iterator[Step]:
+    """One query over ever shorter contexts. How many ways its keys are split picks the kernel that merges."""
+    context = limits.max_seq_len
+    while context > page_size:
+        request = _stand_in(context, _GREEDY, page_size, 0)
+        yield Step([], [Chunk(request, context - 1, context)])
+        yield Step([request], [])
+        context //= 2
+
+
 def steps_on_every_path(limits: BatchLimits, page_size: int) -> Iterator[Step]:
     """Short steps that reach each phase, alone and mixed, and each way of sampling."""
     for all_params in _EVERY_PATH:
@@ -39,6 +54,18 @@ def steps_on_every_path(limits: BatchLimits, page_size: int) -> Iterator[Step]:
             requests = [_stand_in(seat + 1, each, page_size, seat) for seat, each in enumerate(params)]
             chunks = [Chunk(each, each.prompt_len - 1, each.prompt_len) for each in requests[num_decodes:]]
             yield Step(requests[:num_decodes], chunks)
+
+
+@torch.inference_mode()
+def attend_at_every_batch_size(attention: RoutedAttention, route: Route, limits: BatchLimits) -> None:
+    """Runs one layer of a decode route, without the rest of the model."""
+    case, layer = route.case, route.case.layer
+    head_counts = [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads]
+    shape = limits.max_requests, sum(head_counts), layer.head_dim
+    heads = torch.zeros(shape, dtype=TORCH_DTYPES[layer.dtype], device=case.device.torch_name)
+    for size in range(1, limits.max_requests + 1):
+        attention.plan([Batch.of(case.phase, case.page_size, [1] * size, [1] * size, [[NULL_PAGE]] * size)])
+        attention.attend(route.layers[0], *heads[:size].split_with_sizes(head_counts, dim=1))
 
 
 def _fill(num_tokens: int, limits: BatchLimits, page_size: int) -> list[Chunk]:

@@ -77,6 +77,8 @@ def _requests(route: Route, limits: BatchLimits) -> list[tuple[int, int]]:
 def _noting_failure(route: Route, faults: list[str]) -> Iterator[None]:
     try:
         yield
+    except SetupError as error:
+        faults.append(_fault(route, f"cannot be built. {error}"))
     except Exception as error:  # a kernel library can fail in any way, and the next route is still tried
         faults.append(_fault(route, f"fails to build or run: {type(error).__name__}: {error}"))
 

@@ -2,6 +2,7 @@
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.engine.deployment import plan_deployment
+from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.server.listener import listen, report_address
 from fmha_serve.server.route_table import format_route_table
 
@@ -13,6 +14,7 @@ def serve(settings: Settings) -> None:
             report_address(listener, settings.report_addr)
         deployment = plan_deployment(settings)
         print(format_route_table(deployment), flush=True)
+        kernels = open_kernels(deployment)
 
         # These imports take seconds, which none of the errors above should wait for.
         from fmha_serve.engine.engine import Engine
@@ -20,4 +22,4 @@ def serve(settings: Settings) -> None:
         from fmha_serve.server.service import Service
 
         codec = load_codec(settings)
-        Service(settings, Engine(deployment), codec).run(listener)
+        Service(settings, Engine(deployment, kernels), codec).run(listener)
