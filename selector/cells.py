@@ -82,7 +82,8 @@ class Cell:
     def __str__(self) -> str:
         layer = self.layer
         window = f", window {layer.window}" if layer.window else ""
-        return f"{layer.num_heads}/{layer.num_kv_heads}x{layer.head_dim}, page {self.page_size}{window}: {self.text}"
+        heads = f"{layer.num_heads}/{layer.num_kv_heads}x{layer.head_dim}"
+        return f"{heads}, page {self.page_size}{window}: {self.text}"
 
 
 def _count(text: str) -> int:

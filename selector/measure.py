@@ -42,8 +42,10 @@ def cache_bytes(cell: Cell, case: AttentionCase) -> int:
     return cell.keys_read * bytes_per_token(case.layer, case.kv_dtype)
 
 
-def measure(cell: Cell, case: AttentionCase, names: Sequence[str]) -> list[Measurement]:
-    """Each library must accept the case. Those that read the same scale order get the same inputs."""
+def measure(
+    cell: Cell, case: AttentionCase, names: Sequence[str]
+) -> tuple[list[Measurement], dict[str, str]]:
+    """Times libraries that accept the case, on the same inputs. Also gives why any of them failed."""
     stored_bytes = sum(map(sum, cell.requests)) * bytes_per_token(case.layer, case.kv_dtype)
     num_layers = min(
         -(-MIN_ROTATED_BYTES // cache_bytes(cell, case)),
@@ -54,7 +56,7 @@ def measure(cell: Cell, case: AttentionCase, names: Sequence[str]) -> list[Measu
         len(cell.requests), sum(new for _, new in cell.requests), max(map(sum, cell.requests))
     )
     probes: dict[str, Probe] = {}
-    measurements = []
+    measurements, failures = [], {}
     for name in names:
         library = libraries()[name]
         order = next(iter(library.scale_orders))
@@ -67,16 +69,21 @@ def measure(cell: Cell, case: AttentionCase, names: Sequence[str]) -> list[Measu
                 shared_len=cell.shared_len,
                 scales=(1.0, 1.0),
             )
-        probe, kernel = probes[order], library.build(case, limits)
-        batch = with_shared_runs(probe.batch, library.sharing_rule(case))
-        for _ in range(2):  # the first run compiles, and may teach the kernel how to plan
-            kernel.plan(batch)
-            out = probe.run(kernel)
-        error = probe.error(out)
-        measurements.append(
-            Measurement(name, probe_time_us(probe, kernel), error, library.rounds_queries(case))
-        )
-    return measurements
+        try:
+            measurements.append(_measure_one(name, case, probes[order], limits))
+        except Exception as error:  # one library that does not build leaves the others to be measured
+            failures[name] = f"{type(error).__name__}: {error}"
+    return measurements, failures
+
+
+def _measure_one(name: str, case: AttentionCase, probe: Probe, limits: BatchLimits) -> Measurement:
+    library = libraries()[name]
+    kernel, batch = library.build(case, limits), with_shared_runs(probe.batch, library.sharing_rule(case))
+    for _ in range(2):  # the first run compiles, and may teach the kernel how to plan
+        kernel.plan(batch)
+        out = probe.run(kernel)
+    error = probe.error(out)
+    return Measurement(name, probe_time_us(probe, kernel), error, library.rounds_queries(case))
 
 
 def probe_time_us(probe: Probe, kernel: Kernel) -> float:

@@ -75,13 +75,14 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
     except SetupError:
         selected = None
     refused = {name: [str(refusal) for refusal in libraries()[name].refusals(case)] for name in names}
+    results, failures = measure(cell, case, [name for name in names if not refused[name]])
     measured = [
         asdict(result)
         | {
             "tb_per_s": cache_bytes(cell, case) / result.time_us / 1e6,
             "tflops": cell.flops / result.time_us / 1e6,
         }
-        for result in measure(cell, case, [name for name in names if not refused[name]])
+        for result in results
     ]
     return {
         "cell": str(cell),
@@ -89,6 +90,7 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
         "kv_dtype": kv_dtype,
         "selected": selected,
         "libraries": measured,
+        "failed": failures,
         "refused": {name: reasons for name, reasons in refused.items() if reasons},
     }
 
@@ -101,6 +103,7 @@ def _format_row(row: Row) -> str:
             f" {'>' if result['library'] == row['selected'] else ' '} {name:<23}{result['time_us']:10.1f} µs"
             f"{result['tb_per_s']:8.3f} TB/s{result['tflops']:8.1f} TFLOP/s   error {result['error']:.4f}"
         )
+    lines += [f"   {name} failed: {why}" for name, why in row["failed"].items()]
     if not row["libraries"]:
         lines += [f"   {name}: {'; '.join(reasons)}" for name, reasons in row["refused"].items()]
     return "\n".join(lines)

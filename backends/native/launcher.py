@@ -16,9 +16,12 @@ from fmha_serve.backends.native.kernels.unpack import NVFP4_UNIT
 from fmha_serve.backends.native.plan import Launch, max_parts, max_plan_size, plan_batch
 from fmha_serve.backends.native.schedule import Division
 from fmha_serve.backends.native.tiling import (
+    MERGE_TILINGS,
+    KernelKind,
+    MergeTiling,
     Tiling,
+    choose_merge,
     choose_tiling,
-    merge_tiling,
     next_power_of_2,
     sharing_rule,
 )
@@ -27,7 +30,11 @@ from fmha_serve.core.case import AttentionCase, Dtype, Phase
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.pools import LayerPages, PagedTensor
 
-KERNELS = {"few": attend_few_rows, "many": attend_many_rows, "hopper": attend_on_hopper}
+KERNELS = {
+    KernelKind.FEW_ROWS: attend_few_rows,
+    KernelKind.MANY_ROWS: attend_many_rows,
+    KernelKind.HOPPER: attend_on_hopper,
+}
 REGISTERS_PER_SM = 1 << 16
 PAIRS_PER_WORD = {Dtype.FP8: 2, Dtype.NVFP4: 4}
 
@@ -47,6 +54,11 @@ class NativeKernel:
         self._part_outs = torch.empty(part_rows * layer.head_dim, dtype=torch.float32, device=device)
         self._part_stats = torch.empty(part_rows * 2, dtype=torch.float32, device=device)
 
+        # The merge needs only the output's shape, so that all phases and KV dtypes share its kernels.
+        shape_only = Geometry(1, layer.num_heads, layer.head_dim, OVERLAPPED=self._own.geometry.OVERLAPPED)
+        self._merge_constants = _constants(shape_only)
+        self._merges_are_loaded = False
+
     @property
     def _divisions(self) -> tuple[Division, Division | None]:
         return self._own.division, self._shared.division if self._shared else None
@@ -54,7 +66,6 @@ class NativeKernel:
     def plan(self, batch: Batch) -> None:
         self._plan = plan_batch(batch, self._layer.window, *self._divisions)
         upload(self._plan.packed, self._plan_buffer)
-        self._merge = self._own.tiling.merge or merge_tiling(self._layer, self._plan.num_merges)
 
     def run(
         self,
@@ -72,17 +83,28 @@ class NativeKernel:
         if self._shared and plan.shared:
             self._shared.launch(plan.shared, tensors, numbers)
         self._own.launch(plan.own, tensors, numbers)
+        if not self._merges_are_loaded:  # all of them now, so that none compiles when a batch first needs it
+            for tiling in MERGE_TILINGS:
+                self._merge(results, 0, tiling)
+            self._merges_are_loaded = True
         if plan.num_merges:
-            parts, heads, dims, warps = self._merge
-            merge_parts[(plan.num_merges, -(-layer.num_heads // heads), -(-layer.head_dim // dims))](
+            self._merge(
                 results,
-                self._plan_buffer,
-                BLOCK_PARTS=parts,
-                BLOCK_HEADS=heads,
-                BLOCK_DIM=dims,
-                num_warps=warps,
-                **self._own.constants,
+                plan.num_merges,
+                MergeTiling(*self._own.tiling.merge or choose_merge(plan.likely_parts)),
             )
+
+    def _merge(self, results: Results, num_merges: int, tiling: MergeTiling) -> None:
+        layer = self._layer
+        dims = min(tiling.dims, next_power_of_2(layer.head_dim))
+        merge_parts[(num_merges, -(-layer.num_heads // tiling.heads), -(-layer.head_dim // dims))](
+            results,
+            self._plan_buffer,
+            PARTS=tiling.parts,
+            HEADS=tiling.heads,
+            DIMS=dims,
+            **self._merge_constants,
+        )
 
 
 class _Pass:
@@ -99,15 +121,15 @@ class _Pass:
         programs = max(layer.num_kv_heads, self._card.multi_processor_count * tiling.programs_per_sm)
         self.division = Division(
             tokens_per_block=tokens_per_block,
-            tile=tiling.tile,
+            grain=tiling.grain,
             kv_heads=layer.num_kv_heads,
             heads_abreast=case.phase is not Phase.PREFILL,
             max_programs=programs,
             resident_programs=programs,
-            min_tiles=tiling.min_tiles,
+            min_grains=tiling.min_grains,
             segment_cost=tiling.segment_cost,
         )
-        geometry = Geometry(
+        self.geometry = Geometry(
             KV_HEADS=layer.num_kv_heads,
             GROUP=layer.group_size,
             HEAD_DIM=layer.head_dim,
@@ -119,25 +141,21 @@ class _Pass:
             VALUE_PAIRS=PAIRS_PER_WORD.get(case.kv_dtype.of_values, 1),
             SHARED=is_shared,
             HAS_FP8=sm >= 89,
-            OVERLAPPED=sm >= 90 and tiling.overlapped,
+            OVERLAPPED=sm >= 90,
         )
-        self.constants: dict[str, Any] = {
-            "G": Geometry(*map(tl.constexpr, geometry)),
-            "launch_pdl": geometry.OVERLAPPED,
-        }
-        self._shape: dict[str, Any] = {
+        self._constants = _constants(self.geometry) | {
             "ROWS": tiling.rows,
             "TILE": tiling.tile,
             "STAGES": tiling.stages,
             "num_warps": tiling.warps,
-            "maxnreg": tiling.maxnreg,
+            "maxnreg": tiling.max_registers,
         }
-        if tiling.kernel == "hopper":
-            self._shape |= {"REGISTERS": tiling.registers, "TURNS": tiling.turns, "RING": tiling.ring}
+        if tiling.kernel is KernelKind.HOPPER:
+            self._constants |= {"TURNS": tiling.turns, "RING": tiling.ring}
 
     def launch(self, launch: Launch, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> None:
         compiled = KERNELS[self.tiling.kernel][(launch.num_programs,)](
-            *tensors, launch.entries_at, launch.segments_at, *numbers, **self._shape, **self.constants
+            *tensors, launch.entries_at, launch.segments_at, *numbers, **self._constants
         )
         if not self._is_fitted:
             self._fit_to(compiled)
@@ -152,6 +170,10 @@ class _Pass:
         resident = min(self.division.max_programs, card.multi_processor_count * per_sm)
         self.division = replace(self.division, resident_programs=resident)
         self._is_fitted = True
+
+
+def _constants(geometry: Geometry) -> dict[str, Any]:
+    return {"G": Geometry(*map(tl.constexpr, geometry)), "launch_pdl": geometry.OVERLAPPED}
 
 
 def _scale_of(side: PagedTensor) -> float:

@@ -39,6 +39,8 @@ class Plan:
     own: Launch
     shared: Launch | None
     num_merges: int
+    likely_parts: int
+    """How many parts a split token has, or under a graph would have in a batch of equal lengths."""
 
 
 class _Pass(NamedTuple):
@@ -53,7 +55,7 @@ class _Pass(NamedTuple):
     division: Division
 
     def schedule(self) -> Schedule:
-        return schedule_blocks(-((self.first_keys - self.end_keys) // self.division.tile), self.division)
+        return schedule_blocks(-((self.first_keys - self.end_keys) // self.division.grain), self.division)
 
 
 def max_parts(own: Division, shared: Division | None, max_tokens: int) -> int:
@@ -92,8 +94,9 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
     first_parts[order] = starts_of((parts * is_split[tokens])[order])[:-1]
 
     split = np.flatnonzero(is_split)
-    num_merges = len(split)
+    num_merges, likely_parts = len(split), int(parts_of_token.max())
     if batch.graphed:
+        likely_parts = sum(one.division.likely_pieces(batch.num_tokens) for one in passes)
         num_merges = (
             batch.num_tokens
             if runs is not None
@@ -119,7 +122,7 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
             table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
         )
         launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
-    return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges)
+    return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges, likely_parts)
 
 
 def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], division: Division) -> _Pass:
@@ -131,8 +134,8 @@ def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], divis
     first_keys = shared_keys[requests]
     if window:
         # Tiles start at multiples of their size, so a row's result does not depend on how it was chunked.
-        first_keys = np.maximum(first_positions + 1 - window, 0) // division.tile * division.tile
-    tokens: Ints = np.arange(batch.num_tokens, dtype=np.int32)
+        first_keys = np.maximum(first_positions + 1 - window, 0) // division.grain * division.grain
+    tokens = spread(np.array([batch.num_tokens]))[1]
     return _Pass(
         tokens, requests, num_tokens, first_positions, first_keys, first_positions + num_tokens, division
     )
@@ -173,8 +176,8 @@ def _fill_segments(
             one.num_tokens[blocks],
             one.first_positions[blocks],
             pages_at[one.requests[blocks]],
-            first_keys + schedule.first_tiles * division.tile,
-            np.minimum(first_keys + schedule.end_tiles * division.tile, one.end_keys[blocks]),
+            first_keys + schedule.first_grains * division.grain,
+            np.minimum(first_keys + schedule.end_grains * division.grain, one.end_keys[blocks]),
             schedule.kv_heads,
             np.where(is_split[one.tokens[first_entries]], schedule.pieces, -1),
             np.where(np.roll(leads, -1), len(table) - 1, np.roll(places, -1)),

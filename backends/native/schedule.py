@@ -1,7 +1,7 @@
 """Shares blocks of work evenly among programs.
 
 A *block* is a few query tokens, as many as fit a program's rows, with the keys that they see. If whole
-blocks can be dealt out evenly, they are. Otherwise all blocks' key tiles are laid end to end and cut
+blocks can be dealt out evenly, they are. Otherwise all blocks' keys are laid end to end and cut
 into equal shares, so one long request among short ones costs just its bytes. A *segment* is a block,
 or what lies between two cuts of it. Each program gets a list of segments.
 """
@@ -23,7 +23,9 @@ class Division:
     """How one kernel's work may be divided."""
 
     tokens_per_block: int
-    tile: int
+    grain: int
+    """Keys are counted, and cut, in multiples of this many."""
+
     kv_heads: int
     heads_abreast: bool
     """One list serves a program for each KV head. A page's heads are then read together."""
@@ -32,11 +34,8 @@ class Division:
     resident_programs: int
     """How many of them the card runs at once. With equal shares, one more would double the time."""
 
-    min_tiles: int
-    """A program with fewer tiles than this spends more on its start and its part than on keys."""
-
+    min_grains: int
     segment_cost: int
-    """What starting and finishing a segment costs, in tiles."""
 
     @property
     def programs_per_list(self) -> int:
@@ -46,13 +45,17 @@ class Division:
     def max_cuts(self) -> int:
         return self.max_programs // self.kv_heads - 1
 
+    def likely_pieces(self, num_tokens: int) -> int:
+        """How many segments each block is cut into, if the tokens fill equal blocks."""
+        return -(-self.max_cuts // -(-num_tokens // self.tokens_per_block)) + 1
+
 
 class Schedule(NamedTuple):
-    """Segments in the order of their lists. Tiles count from the first of the block."""
+    """Segments in the order of their lists. Grains count from the first of the block."""
 
     blocks: Ints
-    first_tiles: Ints
-    end_tiles: Ints
+    first_grains: Ints
+    end_grains: Ints
     lists: Ints
     kv_heads: Ints
     pieces: Ints
@@ -61,44 +64,44 @@ class Schedule(NamedTuple):
     pieces_of_block: Ints
 
 
-def schedule_blocks(num_tiles: Ints, division: Division) -> Schedule:
+def schedule_blocks(num_grains: Ints, division: Division) -> Schedule:
     if division.heads_abreast:
-        return _cut_evenly(num_tiles, division)
-    return _deal_whole(num_tiles, division) or _for_each_head(
-        _cut_evenly(num_tiles, division), division.kv_heads
+        return _cut_evenly(num_grains, division)
+    return _deal_whole(num_grains, division) or _for_each_head(
+        _cut_evenly(num_grains, division), division.kv_heads
     )
 
 
-def _deal_whole(num_tiles: Ints, division: Division) -> Schedule | None:
+def _deal_whole(num_grains: Ints, division: Division) -> Schedule | None:
     """Deals each block and head, longest first, back and forth. None if the shares are too uneven."""
     num_lists = division.resident_programs
-    ranks, heads = spread(np.full(len(num_tiles), division.kv_heads))
-    blocks = np.argsort(-num_tiles, kind="stable").astype(np.int32)[ranks]
+    ranks, heads = spread(np.full(len(num_grains), division.kv_heads))
+    blocks = np.argsort(-num_grains, kind="stable").astype(np.int32)[ranks]
     laps, seats = np.divmod(np.arange(len(blocks), dtype=np.int32), num_lists)
     lists = np.where(laps % 2, num_lists - 1 - seats, seats)
-    shares = np.bincount(lists, num_tiles[blocks] + division.segment_cost)
-    if shares.max() > MAX_IMBALANCE * shares.sum() / num_lists + division.min_tiles + division.segment_cost:
+    shares = np.bincount(lists, num_grains[blocks] + division.segment_cost)
+    if shares.max() > MAX_IMBALANCE * shares.sum() / num_lists + division.min_grains + division.segment_cost:
         return None
     order = np.argsort(lists, kind="stable")
     blocks, zeros = blocks[order], np.zeros_like(blocks)
     return Schedule(
-        blocks, zeros, num_tiles[blocks], lists[order], heads[order], zeros, np.ones_like(num_tiles)
+        blocks, zeros, num_grains[blocks], lists[order], heads[order], zeros, np.ones_like(num_grains)
     )
 
 
-def _cut_evenly(num_tiles: Ints, division: Division) -> Schedule:
+def _cut_evenly(num_grains: Ints, division: Division) -> Schedule:
     """For one KV head."""
-    block_starts = starts_of(num_tiles + division.segment_cost)
+    block_starts = starts_of(num_grains + division.segment_cost)
     work = int(block_starts[-1])
-    num_lists = max(1, min(division.resident_programs // division.kv_heads, work // division.min_tiles))
+    num_lists = max(1, min(division.resident_programs // division.kv_heads, work // division.min_grains))
     cuts = np.arange(num_lists) * work // num_lists
     edges = np.union1d(cuts, block_starts)
     blocks = np.searchsorted(block_starts, edges[:-1], side="right") - 1
-    first_tile_at = block_starts[blocks] + division.segment_cost
-    firsts, ends = np.maximum(edges[:-1] - first_tile_at, 0), edges[1:] - first_tile_at
+    first_grain_at = block_starts[blocks] + division.segment_cost
+    firsts, ends = np.maximum(edges[:-1] - first_grain_at, 0), edges[1:] - first_grain_at
     lists = np.searchsorted(cuts, edges[:-1], side="right") - 1
     kept = np.stack((blocks, firsts, ends, lists))[:, ends > firsts].astype(np.int32)
-    counts = np.bincount(kept[0], minlength=len(num_tiles)).astype(np.int32)
+    counts = np.bincount(kept[0], minlength=len(num_grains)).astype(np.int32)
     return Schedule(kept[0], kept[1], kept[2], kept[3], np.zeros_like(kept[0]), spread(counts)[1], counts)
 
 
@@ -106,8 +109,8 @@ def _for_each_head(one: Schedule, kv_heads: int) -> Schedule:
     heads, source = spread(np.full(kv_heads, len(one.blocks)))
     return one._replace(
         blocks=one.blocks[source],
-        first_tiles=one.first_tiles[source],
-        end_tiles=one.end_tiles[source],
+        first_grains=one.first_grains[source],
+        end_grains=one.end_grains[source],
         lists=one.lists[source] + heads * (one.lists[-1] + 1),
         kv_heads=heads,
         pieces=one.pieces[source],

@@ -1,30 +1,61 @@
-"""Picks the kernel and its shape for a case, by rule."""
+"""Picks a kernel and its shape for a case. The rules come from measurements on an H100."""
 
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
-from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.case import AttentionCase, Dtype, Phase
 from fmha_serve.kvcache.layout import bytes_per_token
 from fmha_serve.kvcache.sharing import SharingRule
 
 MIN_SAVED_BYTES = 48 << 20
+"""Reading this much takes about as long as a launch for shared pages and the merge after it."""
+
+
+class KernelKind(Enum):
+    FEW_ROWS = "few_rows"
+    MANY_ROWS = "many_rows"
+    HOPPER = "hopper"
 
 
 @dataclass(frozen=True)
 class Tiling:
-    kernel: str
+    kernel: KernelKind
     rows: int
     tile: int
+    """Keys that a program takes in one step."""
+
+    stages: int
     warps: int
     programs_per_sm: int
-    stages: int = 3
-    min_tiles: int = 2
-    segment_cost: int = 1
-    maxnreg: int | None = None
-    merge: tuple[int, int, int, int] | None = None
-    overlapped: bool = True
-    registers: int = 232
+    max_registers: int | None
+    grain: int
+    """Work is divided among programs in multiples of this many keys."""
+
+    segment_cost: int
+    """What starting and finishing a segment costs, in grains."""
+
+    min_grains: int
+    """A program with less work than this spends more on its start and its part than on keys."""
+
     turns: bool = True
-    ring: int = 2
+    ring: int = 3
+    merge: tuple[int, int, int] | None = None
+
+
+class MergeTiling(NamedTuple):
+    parts: int
+    heads: int
+    dims: int
+
+
+MERGE_TILINGS = (
+    MergeTiling(8, 4, 128),
+    MergeTiling(16, 4, 64),
+    MergeTiling(64, 1, 32),
+    MergeTiling(512, 1, 16),
+)
+"""The more parts a token has, the fewer tokens there are, and the more programs each must be spread over."""
 
 
 def next_power_of_2(number: int) -> int:
@@ -34,47 +65,46 @@ def next_power_of_2(number: int) -> int:
 def choose_tiling(case: AttentionCase) -> Tiling:
     layer = case.layer
     rows = next_power_of_2(layer.group_size * case.query_len)
-    is_wide, is_regular = layer.head_dim > 128, layer.head_dim in (64, 128, 256)
-    if case.phase is not Phase.PREFILL and is_regular and rows <= (8 if is_wide else 16):
-        share = min(case.page_size, 32 if case.kv_dtype is Dtype.NVFP4 and not is_wide else 16)
-        return Tiling("few", max(8, rows), 4 * share, 4, 3, stages=2)
-    quantized = case.kv_dtype.is_quantized
-    if (
-        case.device.sm == 90
-        and is_regular
-        and layer.group_size <= 128
-        and (quantized or case.kv_dtype is layer.dtype)
-    ):
-        if case.phase is Phase.PREFILL or rows > 64:
-            return Tiling(
-                "hopper",
-                128,
-                64 if is_wide else 128,
-                4,
-                1,
-                1,
-                maxnreg=168,
-                registers=216 if quantized else 224,
-            )
-        if is_wide:
-            return Tiling("hopper", 64, 64, 4, 1, 1, maxnreg=248, registers=248)
-        return Tiling("hopper", 64, 64, 4, 2, 2, maxnreg=128, registers=176, min_tiles=4, segment_cost=2)
-    if case.phase is Phase.PREFILL or rows > 64:
-        return Tiling(
-            "many",
-            max(128, next_power_of_2(layer.group_size)),
-            32 if is_wide else 64,
-            8,
-            1,
-            2,
-            min_tiles=4,
-            segment_cost=2,
-        )
-    return Tiling("many", max(16, rows), 32 if is_wide else 64, 4, 2, 2, min_tiles=4, segment_cost=2)
+    if case.phase is Phase.PREFILL or rows > 128:
+        rows = max(128, next_power_of_2(layer.group_size))
+    if layer.head_dim not in (64, 128, 256):
+        return _many_rows(case, rows)
+    if rows * layer.head_dim <= 2048:  # the sums and queries of more rows would not fit a warp's registers
+        return _few_rows(case, max(8, rows))
+    if case.device.sm == 90 and rows <= 128 and (case.kv_dtype.is_quantized or case.kv_dtype is layer.dtype):
+        return _hopper(case, max(64, rows))
+    return _many_rows(case, rows)
 
 
-def merge_tiling(layer: LayerSpec, num_merges: int) -> tuple[int, int, int, int]:
-    return (32, 1, 64, 2)
+def _few_rows(case: AttentionCase, rows: int) -> Tiling:
+    head_dim = case.layer.head_dim
+    share = min(case.page_size, max(16, (4096 if case.kv_dtype.is_quantized else 2048) // head_dim))
+    # One tile in flight for each warp keeps memory busy; more only delay the start of other programs.
+    # Unpacking NVFP4 takes more warps to hide, or more tiles where registers allow no more warps.
+    is_light = rows * head_dim <= 1024
+    is_nvfp4 = case.kv_dtype is Dtype.NVFP4
+    per_sm = 3 if is_nvfp4 and is_light else 2
+    stages = 2 if is_nvfp4 and not is_light else 1
+    return Tiling(
+        KernelKind.FEW_ROWS, rows, 4 * share, stages, 4, per_sm, 168 if per_sm == 3 else 255, share, 6, 8
+    )
+
+
+def _hopper(case: AttentionCase, rows: int) -> Tiling:
+    is_wide = case.layer.head_dim > 128
+    tile = 64 if is_wide else 128
+    stages = 2 if rows == 64 and not is_wide else 1
+    return Tiling(KernelKind.HOPPER, rows, tile, stages, 4, 1, 248 if rows == 64 else 168, tile, 1, 2)
+
+
+def _many_rows(case: AttentionCase, rows: int) -> Tiling:
+    tile = 32 if case.layer.head_dim > 128 else 64
+    warps, per_sm = (8, 1) if rows >= 128 else (4, 2)
+    return Tiling(KernelKind.MANY_ROWS, max(16, rows), tile, 2, warps, per_sm, None, tile, 2, 4)
+
+
+def choose_merge(likely_parts: int) -> MergeTiling:
+    return next((tiling for tiling in MERGE_TILINGS if likely_parts <= tiling.parts), MERGE_TILINGS[-1])
 
 
 def sharing_rule(case: AttentionCase) -> SharingRule | None:

@@ -17,7 +17,7 @@ from tests.backends import reference
 
 DRAFT_LEN = 3
 LIMITS = BatchLimits(max_requests=16, max_tokens=8192, max_seq_len=170_000)
-KEY_SCALE, VALUE_SCALE = 0.37, 2.9
+KEY_SCALE, VALUE_SCALE = 0.017, 0.012  # near the largest value / 448, as checkpoints calibrate them
 
 # TensorRT-LLM's bounds on the worst token, for (prefill, other phases), and ours on the whole output.
 EXACT_QUERY_BOUNDS, FP8_QUERY_BOUNDS = (7.7e-3, 7.2e-3), (6.2e-2, 0.18)
@@ -127,8 +127,10 @@ class Deployed:
         if rounds and phase is Phase.PREFILL:
             query = query.to(TORCH_DTYPES[Dtype.FP8])
         expected, _ = self.expected(rows, query)
-        assert reference.worst_row_error(out, expected) <= self.bound(phase)
-        assert rounds or reference.relative_l2(out, expected) <= MAX_RELATIVE_L2
+        worst_row, overall = reference.worst_row_error(out, expected), reference.relative_l2(out, expected)
+        errors = f"{phase}: worst row {worst_row:.4f}, relative L2 {overall:.4f}"
+        assert worst_row <= self.bound(phase), errors
+        assert rounds or overall <= MAX_RELATIVE_L2, errors
 
     def kernel(self, phase):
         """A kernel of its own for the phase's route."""

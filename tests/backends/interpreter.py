@@ -192,7 +192,7 @@ def _install_gluon():
     )
     gluon.jit, gluon.constexpr_function, gluon.language = _jit, _constexpr_function, language
     async_copy = types.SimpleNamespace(
-        async_copy_global_to_shared=_start_copy,
+        async_load=_start_copy,
         commit_group=_commit_group,
         wait_group=_wait_group,
         mbarrier_arrive=_arrive_after_copies,

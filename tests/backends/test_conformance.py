@@ -98,8 +98,9 @@ def test_a_cache_may_differ_in_dtype_from_the_queries(deploy, phase):
 def test_statistics_give_the_sum_of_each_softmax(deploy, phase):
     layer = deploy(4096)
     rows = ragged_rows(layer, phase)
-    batch = layer.batch(phase, rows)  # its new keys are zeros, which are keys like any other
-    query = layer.projections(batch.num_tokens)[0]
+    batch = layer.batch(phase, rows)
+    query, keys, values = layer.projections(batch.num_tokens)
+    layer.write(batch, keys, values)
     out, stats = (
         torch.empty_like(query).contiguous(),
         torch.full((*query.shape[:2], 2), torch.nan, device=query.device),

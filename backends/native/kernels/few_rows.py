@@ -48,6 +48,8 @@ def attend_few_rows(
         for stage in gl.static_range(STAGES + 1):
             starts = segment.first_key + stage * TILE + shares
             places += (paging.locate(steps.find_pages(segment, starts, G), starts, segment, G),)
+        paging.prefetch(keys, places[0], SHARE, G.HEAD_DIM, G.KEY_PAIRS)
+        paging.prefetch(values, places[0], SHARE, G.HEAD_DIM, G.VALUE_PAIRS)
         steps.wait_for_earlier_kernels(G.OVERLAPPED)
         for stage in gl.static_range(STAGES):
             paging.start_packed_copy(key_buffers, stage, keys, places[stage])
@@ -59,7 +61,7 @@ def attend_few_rows(
         )
 
         peak = gl.full([WARPS, ROWS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(1, MMA))
-        total = gl.zeros_like(peak)
+        totals = gl.zeros([WARPS, SHARE, ROWS], gl.float32, MMA)
         acc = gl.zeros([WARPS, G.HEAD_DIM, ROWS], gl.float32, MMA)
         slot = 0
         for start in range(segment.first_key, segment.end_key, TILE):
@@ -82,7 +84,8 @@ def attend_few_rows(
                 logits = steps.mask_logits(
                     logits, segment, along(2, ROWS, MMA), firsts, along(1, SHARE, MMA), G
                 )
-            weights, decay, peak, total = steps.softmax_step(logits, logit_scale, peak, total)
+            weights, decay, peak = steps.softmax_step(logits, gl.max(logits, 1), logit_scale, peak)
+            totals = totals * decay[:, None, :] + weights  # summed across lanes only once, at the end
             v = gl.convert_layout(
                 _value_operand(value_words, value_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
             )
@@ -93,7 +96,7 @@ def attend_few_rows(
 
         following = steps.next_segment(plan, segment, G)
         async_copy.wait_group(0)
-        _join_warps_and_store(acc, peak, total, out_scale, results, segment, G)
+        _join_warps_and_store(acc, peak, gl.sum(totals, 1), out_scale, results, segment, G)
         segment = following
 
 

@@ -17,7 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fmha_serve.backends.native.kernels import steps
-from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot, sync_group
+from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot
+from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.unpack import pair_order
 
 GROUP_ROWS = gl.constexpr(64)
@@ -26,28 +27,32 @@ GROUP_ROWS = gl.constexpr(64)
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
 def attend_on_hopper(
     query, keys, values, results, tables, entries_at, segments_at, query_stride, logit_scale, out_scale,
-    G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr,
+    G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr,
 ):  # fmt: skip
     """STAGES is how many packed tiles the loader keeps in flight."""
     GROUPS: gl.constexpr = ROWS // GROUP_ROWS
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
-    rings = (_make_ring(DTYPE, GROUPS, TILE, RING, G), _make_ring(DTYPE, GROUPS, TILE, RING, G))
+    rings = (_make_ring(DTYPE, GROUPS, TILE, 2, G), _make_ring(DTYPE, GROUPS, TILE, 2, G))
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     steps.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
     if GROUPS == 1:
         gl.warp_specialize(
-            [(load_tiles, (rings, keys, values, plan, G, STAGES)), (_multiply, (rings, work, G, 0, False))],
+            [
+                (load_tiles, (rings, keys, values, plan, G, STAGES)),
+                (_multiply, (rings, work, G, 0, False, RING)),
+            ],
             [4],
-            [REGISTERS],
+            [248],
         )
     else:
+        # Three warpgroups have 504 registers for a thread of each. The loader needs more if it unpacks.
+        REGISTERS: gl.constexpr = 224 if G.KEY_PAIRS == 1 else 216
         gl.warp_specialize(
             [
                 (load_tiles, (rings, keys, values, plan, G, STAGES)),
-                (_multiply, (rings, work, G, 0, TURNS)),
-                (_multiply, (rings, work, G, 1, TURNS)),
+                (_multiply, (rings, work, G, 0, TURNS, RING)),
+                (_multiply, (rings, work, G, 1, TURNS, RING)),
             ],
             [4, 4],
             [REGISTERS, REGISTERS],
@@ -69,7 +74,7 @@ def _make_ring(
 
 
 @gluon.jit
-def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr):
+def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr):
     keys, values = rings
     query, results, plan, query_stride, logit_scale, out_scale = work
     TILE: gl.constexpr = keys.tiles.shape[1]
@@ -90,46 +95,45 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
     while segment.num_tokens > 0:
         q.store(steps.as_operand(queries, G))
         fence_async_shared()
-        sync_group()
-        logits = warpgroup_mma(q, _take(keys, count).permute((1, 0)), no_logits, use_acc=False, is_async=True)
+        barrier()
+        k = _take(keys, count).permute((1, 0))
+        logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
+        following = steps.next_segment(plan, segment, G)
         logits = warpgroup_mma_wait(0, deps=[logits])
         _give_back(keys, count)
         peak = gl.full([GROUP_ROWS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(1, LOGITS))
-        logits = _mask(logits, segment, segment.first_key, GROUP, G)
-        weights, _, peak, total = steps.softmax_step(logits, logit_scale, peak, gl.zeros_like(peak))
+        weights, _, peak = _softmax(logits, logit_scale, peak, segment, segment.first_key, GROUP, G)
+        totals = gl.sum(_in_eights(weights), 1)  # summed across lanes only once, at the end
+        TOTALS: gl.constexpr = totals.type.layout
         operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
         acc = gl.zeros([GROUP_ROWS, G.HEAD_DIM], gl.float32, ACC)
-        v = _take(values, count)
 
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
             k = _take(keys, count + 1).permute((1, 0))
             if TURNS:
                 _await_turn(GROUP)
             logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
-            acc = warpgroup_mma(operand, v, acc, is_async=True)
+            acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
             if TURNS:
                 _pass_turn(GROUP)
             logits = warpgroup_mma_wait(1, deps=[logits])
             _give_back(keys, count + 1)
-            weights, decay, peak, total = steps.softmax_step(
-                _mask(logits, segment, start, GROUP, G), logit_scale, peak, total
-            )
-            v = _take(
-                values, count + 1
-            )  # its branch also stops ptxas from moving the next wait above the softmax
+            weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
+            totals = totals * _by_row(decay, TOTALS) + gl.sum(_in_eights(weights), 1)
+            if RING > 2:
+                _take(values, count)  # returns at once, but its branch keeps the next wait below the softmax
             acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
             _give_back(values, count)
-            acc *= gl.convert_layout(decay, gl.SliceLayout(1, ACC), assert_trivial=True)[:, None]
+            acc *= _by_row(decay, ACC)
             operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
             count += 1
 
-        acc = warpgroup_mma(operand, v, acc, is_async=True)
-        following = steps.next_segment(plan, segment, G)
+        acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
         queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
         acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
         _give_back(values, count)
         count += 1
-        _store(acc * out_scale, peak, total, q, results, segment, GROUP, GLOBAL, G)
+        _store(acc * out_scale, peak, gl.sum(totals, 1), q, results, segment, GROUP, GLOBAL, G)
         segment = following
 
 
@@ -143,7 +147,7 @@ def _take(ring, count):
 @gluon.jit
 def _give_back(ring, count):
     slot, _ = ring_slot(ring, count)
-    sync_group()  # one thread reports for all four warps
+    barrier()  # one thread reports for all four warps
     mbarrier.arrive(ring.drained.index(slot), count=1)
 
 
@@ -166,12 +170,26 @@ def _indices(GROUP: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _mask(logits, segment, start, GROUP: gl.constexpr, G: gl.constexpr):
+def _softmax(logits, logit_scale, peak, segment, start, GROUP: gl.constexpr, G: gl.constexpr):
+    LAYOUT: gl.constexpr = logits.type.layout
     if steps.hides_keys(segment, start, start + logits.shape[1], G):
-        LAYOUT: gl.constexpr = logits.type.layout
         rows, offsets = _indices(GROUP, logits.shape[1], LAYOUT)
-        logits = steps.mask_logits(logits, segment, rows[:, None], start, offsets, G)
-    return logits
+        # Bits 1 and 2 of an offset come from the lane. The rest is then a constant, and needs no register.
+        logits = steps.mask_logits(logits, segment, rows[:, None], start + (offsets & 6), offsets & ~6, G)
+    # In two steps: with one warp at work on each scheduler, a long chain of maxima would leave it idle.
+    largest = gl.max(gl.max(logits.reshape(GROUP_ROWS, 4, logits.shape[1] // 4), 1), 1)
+    return steps.softmax_step(logits, gl.convert_layout(largest, peak.type.layout), logit_scale, peak)
+
+
+@gluon.jit
+def _in_eights(tile):
+    """[row, column] as [row, column / 8, 8]. A thread holds the whole middle axis."""
+    return tile.reshape(tile.shape[0], tile.shape[1] // 8, 8)
+
+
+@gluon.jit
+def _by_row(numbers, LAYOUT: gl.constexpr):
+    return gl.convert_layout(numbers, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
 
 
 @gluon.jit

@@ -7,9 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from fmha_serve.backends.native.kernels import paging, steps
+from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.unpack import unpack_rows
-
-sync_group = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
 
 
 class Ring(NamedTuple):
@@ -27,47 +26,64 @@ def ring_slot(ring, count):
     return count - laps.to(gl.int32) * ring.tiles.shape[0], laps.to(gl.int32) & 1
 
 
+class _Cursor(NamedTuple):
+    """The next tile to copy. It runs on from one segment into the next, ahead of the other warpgroups."""
+
+    segment: Any
+    following: Any
+    start: Any
+    pages: Any
+
+
 @gluon.jit
 def load_tiles(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr):
     TILE: gl.constexpr = rings[0].tiles.shape[1]
     RUN: gl.constexpr = min(G.PAGE, TILE // 4)
     RUNS: gl.constexpr = TILE // RUN
-    AHEAD: gl.constexpr = 0 if G.KEY_PAIRS == 1 else STAGES
     LAYOUT: gl.constexpr = paging.row_layout([RUNS, RUN, 32], 4, 1)
     offsets = gl.arange(0, RUNS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))) * RUN
     sides = (keys, values)
-    if G.KEY_PAIRS > 1:
+    segment = steps.first_segment(plan, G)
+    pages = steps.find_pages(segment, segment.first_key + offsets, G)
+    cursor = _Cursor(segment, steps.next_segment(plan, segment, G), segment.first_key, pages)
+    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    count = 0  # tiles put into each ring so far
+    if G.KEY_PAIRS == 1:
+        while cursor.segment.num_tokens > 0:
+            place, cursor = _advance(cursor, offsets, plan, TILE, G)
+            for side in gl.static_range(2):
+                _copy_tile(rings[side], count, sides[side], place, RUNS)
+            count += 1
+    else:
         packed = (
             paging.packed_buffers(STAGES, RUNS, RUN, G.HEAD_DIM, G.KEY_PAIRS, paging.ROW_MAJOR),
             paging.packed_buffers(STAGES, RUNS, RUN, G.HEAD_DIM, G.VALUE_PAIRS, paging.ROW_MAJOR),
         )
-
-    segment = steps.first_segment(plan, G)
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
-    count = 0
-    while segment.num_tokens > 0:
-        following = steps.next_segment(plan, segment, G)
-        pages = steps.find_pages(segment, segment.first_key + AHEAD * TILE + offsets, G)
-        for stage in gl.static_range(AHEAD):
-            starts = segment.first_key + stage * TILE + offsets
-            place = paging.locate(steps.find_pages(segment, starts, G), starts, segment, G)
+        copied = 0
+        for stage in gl.static_range(STAGES):
+            copied += (cursor.segment.num_tokens > 0).to(gl.int32)
+            place, cursor = _advance(cursor, offsets, plan, TILE, G)
             for side in gl.static_range(2):
-                paging.start_packed_copy(packed[side], (count + stage) % STAGES, sides[side], place)
+                paging.start_packed_copy(packed[side], stage, sides[side], place)
                 async_copy.commit_group()
-        for start in range(segment.first_key, segment.end_key, TILE):
-            place = paging.locate(pages, start + AHEAD * TILE + offsets, segment, G)
-            pages = steps.find_pages(segment, start + (AHEAD + 1) * TILE + offsets, G)
+        while count < copied:
+            copied += (cursor.segment.num_tokens > 0).to(gl.int32)
+            place, cursor = _advance(cursor, offsets, plan, TILE, G)
             for side in gl.static_range(2):
-                if G.KEY_PAIRS == 1:
-                    _copy_tile(rings[side], count, sides[side], place, RUNS)
-                else:
-                    _unpack_tile(rings[side], count, packed[side], sides[side], place, G)
+                _unpack_tile(rings[side], count, packed[side], sides[side], place, G)
             count += 1
-        if G.KEY_PAIRS > 1:
-            async_copy.wait_group(0)  # copies past the segment's end are still writing zeros
-        segment = following
     async_copy.commit_group()
     async_copy.wait_group(0)
+
+
+@gluon.jit
+def _advance(cursor, offsets, plan, TILE: gl.constexpr, G: gl.constexpr):
+    """Where the cursor's tile lies, and the cursor after it. Past the last segment, tiles have no keys."""
+    segment, following, start = cursor.segment, cursor.following, cursor.start + TILE
+    place = paging.locate(cursor.pages, cursor.start + offsets, segment, G)
+    if (start >= segment.end_key) & (segment.num_tokens > 0):
+        segment, following, start = following, steps.next_segment(plan, following, G), following.first_key
+    return place, _Cursor(segment, following, start, steps.find_pages(segment, start + offsets, G))
 
 
 @gluon.jit
@@ -103,5 +119,5 @@ def _unpack_tile(ring, count, packed, side, next_place, G: gl.constexpr):
     tile = ring.tiles.index(slot)
     tile.store(unpack_rows(words, scales, gl.float16, PAIRS, G.HAS_FP8).reshape(tile.shape))
     fence_async_shared()
-    sync_group()
+    barrier()
     mbarrier.arrive(ring.filled.index(slot), count=1)

@@ -36,7 +36,8 @@ def attend_many_rows(
             logits = tl.dot(q, k.to(q.dtype).T)
             if steps.hides_keys(segment, start, start + TILE, G):
                 logits = steps.mask_logits(logits, segment, rows[:, None], start, offsets[None, :], G)
-            weights, decay, peak, total = steps.softmax_step(logits, logit_scale, peak, total)
+            weights, decay, peak = steps.softmax_step(logits, tl.max(logits, 1), logit_scale, peak)
+            total = total * decay + tl.sum(weights, 1)
             acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * decay[:, None])
         acc = pair_order(acc * out_scale, G.VALUE_PAIRS, UNDO=True)
         steps.store_segment(acc, peak, total, results, segment, rows, dims, G)

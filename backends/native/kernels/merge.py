@@ -1,43 +1,67 @@
-"""Joins the parts of tokens whose keys were split among programs, by their softmax statistics."""
+"""Joins the parts of tokens whose keys were split among programs, by their softmax statistics.
 
-import triton
-import triton.language as tl
+There is little data and it is in L2, so the time is the number of dependent loads. The launcher
+picks a shape in which all parts of a token are likely to fit one round.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.plan import MERGE_FIELDS
 
-_MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
+_MERGE_FIELDS = gl.constexpr(MERGE_FIELDS)
 
 
-@triton.jit
-def merge_parts(
-    results, plan,
-    G: tl.constexpr, BLOCK_PARTS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-):  # fmt: skip
+@gluon.constexpr_function
+def _layout(heads, dims):
+    """For [part, head, channel]. Four warps take a head each, or else parts; so do spare lanes."""
+    return gl.BlockedLayout([1, 1, 4], [128 // dims, 1, dims // 4], [4 // heads, heads, 1], [2, 1, 0])
+
+
+@gluon.jit
+def merge_parts(results, plan, G: gl.constexpr, PARTS: gl.constexpr, HEADS: gl.constexpr, DIMS: gl.constexpr):
     """A program takes one split token, and a block of its heads and channels."""
-    HEADS: tl.constexpr = G.KV_HEADS * G.GROUP
+    ALL_HEADS: gl.constexpr = G.KV_HEADS * G.GROUP
+    LAYOUT: gl.constexpr = _layout(HEADS, DIMS)
+    STATS: gl.constexpr = gl.SliceLayout(2, LAYOUT)
+    OUT: gl.constexpr = gl.SliceLayout(0, LAYOUT)
+    ROW: gl.constexpr = gl.SliceLayout(1, OUT)
     steps.let_next_kernel_start(G.OVERLAPPED)
-    fields = plan + tl.program_id(0) * _MERGE_FIELDS
-    token, first_part, num_parts = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
+    fields = plan + gl.program_id(0) * _MERGE_FIELDS
+    token, first_part, num_parts = gl.load(fields), gl.load(fields + 1), gl.load(fields + 2)
+    heads = gl.program_id(1) * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, STATS))
+    dims = gl.program_id(2) * DIMS + gl.arange(0, DIMS, gl.SliceLayout(0, OUT))[None, :]
+    parts = gl.arange(0, PARTS, gl.SliceLayout(1, STATS))[:, None]
+    rows = parts * ALL_HEADS + heads[None, :]
+    # Even a program with nothing to do waits: the next kernel takes this one's end for that of all before it.
     steps.wait_for_earlier_kernels(G.OVERLAPPED)
     if num_parts > 0:
-        peak = tl.full([BLOCK_HEADS], steps.LOGIT_FLOOR, tl.float32)
-        total = tl.zeros([BLOCK_HEADS], tl.float32)
-        acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
-        for start in range(0, num_parts, BLOCK_PARTS):
-            parts = start + tl.arange(0, BLOCK_PARTS)[:, None]
-            part_rows = (first_part + parts).to(tl.int64) * HEADS + heads
-            real = (parts < num_parts) & (heads < HEADS)
-            peaks = tl.load(results.part_stats + part_rows * 2, real, other=steps.LOGIT_FLOOR)
-            totals = tl.load(results.part_stats + part_rows * 2 + 1, real, other=0)
-            wanted = real[:, :, None] & (dims < G.HEAD_DIM)
-            outs = tl.load(results.part_outs + part_rows[:, :, None] * G.HEAD_DIM + dims, wanted, other=0)
-            new_peak = tl.maximum(peak, tl.max(peaks, 0))
-            weights, decay = tl.exp2(peaks - new_peak), tl.exp2(peak - new_peak)
+        peak = gl.full([HEADS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(0, STATS))
+        total = gl.zeros_like(peak)
+        acc = gl.zeros([HEADS, DIMS], gl.float32, OUT)
+        for start in range(0, num_parts, PARTS):
+            first_row = (first_part + start).to(gl.int64) * ALL_HEADS
+            real = (parts < num_parts - start) & (heads[None, :] < ALL_HEADS)
+            outs_at = (
+                results.part_outs
+                + first_row * G.HEAD_DIM
+                + (rows[:, :, None] * G.HEAD_DIM + dims[None, :, :])
+            )
+            outs = gl.load(outs_at, real[:, :, None] & (dims[None, :, :] < G.HEAD_DIM), other=0)
+            stats_at = results.part_stats + first_row * 2 + rows * 2
+            peaks, totals = (
+                gl.load(stats_at, real, other=steps.LOGIT_FLOOR),
+                gl.load(stats_at + 1, real, other=0),
+            )
+            new_peak = gl.maximum(peak, gl.max(peaks, 0))
+            weights, decay = gl.exp2(peaks - new_peak[None, :]), gl.exp2(peak - new_peak)
             peak = new_peak
-            total = total * decay + tl.sum(totals * weights, 0)
-            acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 0)
-        where = (token, heads, heads < HEADS)
-        steps.store_outputs(steps.normalise(acc, peak, total, results, where, G), results, where, dims, G)
+            total = total * decay + gl.sum(totals * weights, 0)
+            acc = acc * gl.convert_layout(decay, ROW)[:, None] + gl.sum(outs * weights[:, :, None], 0)
+        out_heads = gl.convert_layout(heads, ROW)
+        where = (token, out_heads, out_heads < ALL_HEADS)
+        acc = steps.normalise(
+            acc, gl.convert_layout(peak, ROW), gl.convert_layout(total, ROW), results, where, G
+        )
+        steps.store_outputs(acc, results, where, dims, G)

@@ -5,7 +5,8 @@ A tile is [run, token, column]. Each run of tokens lies within one page, and one
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from fmha_serve.backends.native.kernels.renamed import async_load
 
 ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
@@ -58,7 +59,7 @@ def start_copy(buffer, pool, place):
     tokens = along(1, buffer.shape[1], LAYOUT)
     first = pool.to(gl.pointer_type(buffer.dtype)) + per_run(first_rows * COLUMNS, LAYOUT)
     pointers = first + (tokens * COLUMNS + along(2, COLUMNS, LAYOUT))
-    async_copy.async_copy_global_to_shared(buffer, pointers, tokens < per_run(keys_left, LAYOUT))
+    async_load(buffer, pointers, tokens < per_run(keys_left, LAYOUT))
 
 
 @gluon.jit
@@ -73,3 +74,18 @@ def per_run(numbers, LAYOUT: gl.constexpr):
     """[run] as [run, 1, 1] in a three-axis layout."""
     numbers = gl.convert_layout(numbers, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), assert_trivial=True)
     return numbers[:, None][:, :, None]
+
+
+@gluon.jit
+def prefetch(side, place, TOKENS: gl.constexpr, DIM: gl.constexpr, PAIRS: gl.constexpr):
+    """Asks L2 for each run's words. Unlike a copy, this is safe while earlier kernels still write pages."""
+    first_rows, _ = place
+    ROW_BYTES: gl.constexpr = 2 * DIM // PAIRS
+    LINES: gl.constexpr = TOKENS * ROW_BYTES // 64
+    LAYOUT: gl.constexpr = row_layout([first_rows.shape[0], 1, LINES], gl.num_warps(), 1)
+    lines = (
+        side[0].to(gl.pointer_type(gl.uint8))
+        + per_run(first_rows * ROW_BYTES, LAYOUT)
+        + along(2, LINES, LAYOUT) * 64
+    )
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)

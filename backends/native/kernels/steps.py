@@ -27,15 +27,15 @@ class Geometry(NamedTuple):
     KV_HEADS: int
     GROUP: int
     HEAD_DIM: int
-    BLOCK_DIM: int  # HEAD_DIM, padded to a power of two
-    HEADS_ABREAST: int  # how many adjacent programs walk one list of segments, each for its own KV head
-    PAGE: int
-    WINDOW: int  # 0 for none
-    KEY_PAIRS: int  # the cache's formats: see `unpack.py`. Both are quantized, or neither
-    VALUE_PAIRS: int
-    SHARED: bool  # this is the pass over shared pages, whose rows come from many requests
-    HAS_FP8: bool  # the device converts FP8
-    OVERLAPPED: bool  # the kernel is launched before the one ahead of it has ended
+    BLOCK_DIM: int = 0  # HEAD_DIM, padded to a power of two
+    HEADS_ABREAST: int = 0  # how many adjacent programs walk one list of segments, each for its own KV head
+    PAGE: int = 0
+    WINDOW: int = 0  # 0 for none
+    KEY_PAIRS: int = 0  # the cache's formats: see `unpack.py`. Both are quantized, or neither
+    VALUE_PAIRS: int = 0
+    SHARED: bool = False  # this is the pass over shared pages, whose rows come from many requests
+    HAS_FP8: bool = False  # the device converts FP8
+    OVERLAPPED: bool = False  # the kernel is launched before the one ahead of it has ended
 
 
 class Results(NamedTuple):
@@ -131,7 +131,7 @@ def as_operand(queries, G: tl.constexpr):
 @triton.jit
 def hides_keys(segment, start, end, G: tl.constexpr):
     """Whether any row of the segment may not see one of the keys from `start` to `end`."""
-    hides = end > segment.first_position + 1
+    hides = end > tl.minimum(segment.first_position + 1, segment.end_key)
     if G.WINDOW:
         hides |= start < segment.first_position + segment.num_tokens - G.WINDOW
     return hides
@@ -139,21 +139,20 @@ def hides_keys(segment, start, end, G: tl.constexpr):
 
 @triton.jit
 def mask_logits(logits, segment, rows, start, offsets, G: tl.constexpr):
-    """Hides from each row the keys `start + offsets` that lie after it or before its window."""
+    """Hides from each row the keys `start + offsets` after it, before its window or past the segment."""
     own = segment.first_position - start + (0 if G.SHARED else rows // G.GROUP)
-    visible = offsets <= own
+    visible = offsets <= tl.minimum(own, segment.end_key - 1 - start)
     if G.WINDOW:
         visible &= offsets > own - G.WINDOW
     return tl.where(visible, logits, -float("inf"))
 
 
 @triton.jit
-def softmax_step(logits, logit_scale, peak, total):
-    """The weights of one more tile of keys (axis 1), and the decay of all that came before."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1) * logit_scale)
+def softmax_step(logits, largest, logit_scale, peak):
+    """For one more tile, with keys along axis 1: its weights, the decay of all before it, and the peak."""
+    new_peak = tl.maximum(peak, largest * logit_scale)
     weights = tl.exp2(logits * logit_scale - tl.expand_dims(new_peak, 1))
-    decay = tl.exp2(peak - new_peak)
-    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+    return weights, tl.exp2(peak - new_peak), new_peak
 
 
 @triton.jit
