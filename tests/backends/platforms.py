@@ -9,7 +9,7 @@ import torch
 from fmha_serve.backends.registry import libraries
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
-from fmha_serve.selector.rules import rule_refusals
+from fmha_serve.selector.rules import required_instead, rule_refusals
 from tests.backends import trtllm_gen_double
 
 
@@ -44,9 +44,8 @@ class Platform:
     def accepts(self, layer, kv_dtype, page_size, phase, query_len=1):
         layer, kv_dtype = self.adapt(layer, kv_dtype)
         case = AttentionCase(layer, phase, page_size, kv_dtype, self.device, query_len)
-        return not any(libraries()[self.library].refusals(case)) and not any(
-            rule_refusals(self.library, case)
-        )
+        refusals = [*libraries()[self.library].refusals(case), *rule_refusals(self.library, case)]
+        return not refusals and not required_instead(self.library, case)
 
 
 def interpret_kernels(monkeypatch):

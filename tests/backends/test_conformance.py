@@ -3,6 +3,7 @@
 On a GPU all registered libraries run. Without one, `platforms` says what stands in.
 """
 
+import gc
 import itertools
 from dataclasses import replace
 
@@ -234,6 +235,9 @@ def test_pages_past_two_to_the_31_elements(deploy, setup, phase):
     # The reference reads the cache, so it would not notice a write that went astray.
     written = [reference.cached_values(layer.pages.keys, r.pages, r.length)[-new:] for r, new in rows]
     assert reference.relative_l2(torch.cat(written), inputs[1].float()) < 0.12
+    del layer
+    gc.collect()
+    torch.cuda.empty_cache()  # other test processes may share the card
 
 
 def replay_and_check(layer, phase, captured, steps):
