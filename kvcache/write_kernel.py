@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from fmha_serve.core.case import ScaleOrder
+from fmha_serve.kvcache.codecs import PEAK_LEVELS
 from fmha_serve.kvcache.pools import LayerPages
 
 VALUES_PER_PROGRAM = 1024
+_PLAIN, _WIDE, _CLIPPED = (tl.constexpr(1 / level) for level in PEAK_LEVELS)
 
 
 def write_kv_fused(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -87,7 +89,7 @@ def _store(pool, x, target, HEAD_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
 def _encode_nvfp4(x):
     blocks = x.reshape(x.shape[0], x.shape[1] // 16, 16)
     sizes = tl.abs(blocks)
-    scales = _round_to_e4m3(tl.max(sizes, 2) * (1 / 6))
+    scales = _best_scales(tl.minimum(sizes, 6 * 448.0))
     unit = scales[:, :, None]
     # Counts the midpoints between E2M1 magnitudes that a value has passed. Ties go to even codes.
     codes = (blocks < 0).to(tl.int32) * 8
@@ -100,11 +102,36 @@ def _encode_nvfp4(x):
 
 
 @triton.jit
+def _best_scales(sizes):
+    peaks = tl.max(sizes, 2)
+    sizes = _keep_bits(sizes, peaks[:, :, None], 9)
+    plain, plain_error = _try_scale(sizes, peaks * _PLAIN)
+    wide, wide_error = _try_scale(sizes, peaks * _WIDE)
+    clipped, clipped_error = _try_scale(sizes, peaks * _CLIPPED)
+    better = tl.where(wide_error < plain_error, wide, plain)
+    return tl.where(clipped_error < tl.minimum(plain_error, wide_error), clipped, better)
+
+
+@triton.jit
+def _try_scale(sizes, unrounded):
+    scales = _round_to_e4m3(unrounded)
+    # An inexact reciprocal can only move a value across a midpoint, where both errors are equal.
+    levels = tl.minimum(sizes * (1 / tl.maximum(scales, 2.0**-9))[:, :, None], 6.0)
+    errors = sizes - _keep_bits(levels, tl.maximum(levels, 1.0), 1) * scales[:, :, None]
+    return scales, tl.sum(errors * errors, 2)
+
+
+@triton.jit
 def _round_to_e4m3(sizes):
     sizes = tl.minimum(sizes, 448.0)
-    # Adding 2^20 times a value's power of two leaves three of its mantissa bits, rounded to even.
-    power = tl.maximum((sizes.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 2.0**-6)
-    shift = power * 2.0**20
+    return _keep_bits(sizes, tl.maximum(sizes, 2.0**-6), 3)
+
+
+@triton.jit
+def _keep_bits(sizes, leader, BITS: tl.constexpr):
+    """Rounds to even, `BITS` bits below the leading bit of `leader`. The rest fall out of an FP32 sum."""
+    power = (leader.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    shift = power * 2.0 ** (23 - BITS)
     return (sizes + shift) - shift
 
 

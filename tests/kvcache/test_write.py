@@ -1,5 +1,9 @@
 """The write path, in torch and in Triton, against the formats' definitions."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -65,6 +69,17 @@ def test_nvfp4_holds_its_own_values_exactly():
         assert torch.equal(values, rows)
 
 
+def test_nvfp4_has_less_error_than_with_each_peak_at_six():
+    rows = torch.randn(64, HEADS, 64, generator=torch.Generator().manual_seed(0))
+    blocks = rows.view(-1, 16, 1)
+    scales = (blocks.abs().amax(1, keepdim=True) / 6).to(torch.float8_e4m3fn).float()
+    plain = (blocks - scales * torch.tensor(reference.E2M1)).square().amin(-1).sum(-1)
+    for values in written(PoolLayout(HEADS, 64, PAGE, Dtype.NVFP4), rows, scales=(1, 1)):
+        ours = (values - rows).reshape(-1, 16).square().sum(-1)
+        assert ours.sum() < 0.8 * plain.sum()
+        assert (ours < 1.05 * plain).all()  # the search rounds its inputs, so a near tie may go either way
+
+
 @pytest.mark.parametrize(
     ("dtype", "largest"), [(Dtype.FP16, 65504), (Dtype.FP8, 448), (Dtype.NVFP4, 6 * 448)]
 )
@@ -91,3 +106,25 @@ def test_the_kernel_writes_the_same_bytes_and_skips_padding(layout):
             if tensor is not None:
                 assert torch.equal(tensor.cpu(), expected_tensor)
                 assert not tensor[0].any()
+
+
+COMPILE = """
+import sys
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from fmha_serve.kvcache.write_kernel import _write_kv
+
+source, pool = ("*bf16", "i32", "fp32"), ("*u8", "*u8")
+types = dict(keys=source, values=source, key_pool=pool, value_pool=pool, slots="*i64", num_rows="i32")
+constants = dict(KV_HEADS=8, HEAD_DIM=128, BLOCK_DIM=128, PAGE=32, ROWS=8, LARGEST=3e38, INTERLEAVED=True)
+kernel = ASTSource(_write_kv, types | dict.fromkeys(constants, "constexpr"), constants)
+assert triton.compile(kernel, target=GPUTarget("cuda", int(sys.argv[1]), 32)).asm["cubin"]
+"""
+
+
+@pytest.mark.parametrize("sm", ["80", "90"])
+def test_the_nvfp4_kernel_compiles(sm):
+    subprocess.run(
+        [sys.executable, "-c", COMPILE, sm], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True
+    )
