@@ -24,6 +24,7 @@ from fmha_serve.engine.warmup import (
     steps_of_every_length,
     steps_on_every_path,
 )
+from fmha_serve.models.calibration import calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.hub import weight_files
 from fmha_serve.models.weights import Checkpoint, RandomWeights
@@ -103,10 +104,11 @@ def _stage(name: str, fix: str) -> Iterator[None]:
 def load_model(deployment: Deployment) -> Decoder:
     settings = deployment.settings
     dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
+    config, layers = deployment.model_config, deployment.cache.layers
     if settings.load_format == "dummy":
-        return Decoder(deployment.model_config, RandomWeights(dtype, device))
+        return calibrate(Decoder(config, RandomWeights(dtype, device)), layers)
     files = weight_files(settings.model, settings.revision)
-    return Decoder(deployment.model_config, Checkpoint(files, dtype, device))
+    return calibrate(Decoder(config, Checkpoint(files, dtype, device)), layers)
 
 
 def _run(runner: Runner, steps: Iterable[Step]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.models import torch_ops
+from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.weights import Weights
@@ -47,11 +48,33 @@ class SelfAttention:
             query_norm, key_norm = (weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
             self._head_norms = torch.stack([query_norm] * heads + [key_norm] * kv_heads)
         self.kv_scales = weights.kv_scales(name)
+        self.transform: HeadTransform | None = None
+        """Of the queries and keys. It must leave the attention weights as they are."""
+
+    def transform_values(self, gain: torch.Tensor) -> None:
+        """From now on, values are `hadamard(value * gain)`, which the output projection undoes.
+
+        `gain` is [KV heads, dim]. Both steps become part of the weights, and cost nothing per token.
+        """
+        kv_heads, dim = gain.shape
+        for tensor in (self._qkv.weight, self._qkv.bias):
+            if tensor is not None:
+                by_input = tensor[-kv_heads * dim :].view(kv_heads, dim, -1).permute(2, 0, 1)
+                by_input.copy_(hadamard(by_input * gain))
+        readers = self.value_readers
+        readers.copy_(hadamard(readers * inverse_gain(gain)[:, None]))
+
+    @property
+    def value_readers(self) -> torch.Tensor:
+        """The output projection as [output, KV head, query head of its group, dim]."""
+        weight = self.output.weight
+        return weight.view(len(weight), self._head_counts[-1], -1, self._head_dim)
 
     def mix(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, attend: Attend) -> torch.Tensor:
         """The heads' results side by side, before the output projection."""
         heads = self._qkv(hidden).view(hidden.shape[0], -1, self._head_dim)
-        self._ops.norm_and_rotate(heads[:, : -self._head_counts[-1]], cos, sin, self._head_norms, self._eps)
+        rotated = heads[:, : -self._head_counts[-1]]
+        self._ops.norm_and_rotate(rotated, cos, sin, self._head_norms, self._eps, self.transform)
         query, key, value = heads.split_with_sizes(self._head_counts, dim=1)
         return attend(self._index, query, key, value).flatten(1)
 
@@ -80,13 +103,14 @@ class Layer:
 
 class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.config = config
         self.device = weights.device
         self._ops = _ops_for(weights.device)
         self._eps = config.rms_norm_eps
-        self._rotary = Rotary(config.rope, config.head_dim, weights.device)
+        self.rotary = Rotary(config.rope, config.head_dim, weights.device)
         table_shape = config.vocab_size, config.hidden_size
         self._embedding = weights.read("model.embed_tokens.weight", *table_shape)
-        self._layers = [Layer(config, weights, index, self._ops) for index in range(config.num_hidden_layers)]
+        self.layers = [Layer(config, weights, index, self._ops) for index in range(config.num_hidden_layers)]
         self._final_norm = weights.read("model.norm.weight", config.hidden_size)
         self._head = (
             self._embedding if config.tie_word_embeddings else weights.read("lm_head.weight", *table_shape)
@@ -96,7 +120,7 @@ class Decoder:
     def kv_scales(self) -> dict[int, tuple[float, float]]:
         """The checkpoint's key and value scales, for the layers that have them."""
         return {
-            index: scales for index, layer in enumerate(self._layers) if (scales := layer.attention.kv_scales)
+            index: scales for index, layer in enumerate(self.layers) if (scales := layer.attention.kv_scales)
         }
 
     def forward(
@@ -104,13 +128,13 @@ class Decoder:
     ) -> torch.Tensor:
         """The final hidden states of the given rows, or of all tokens."""
         add_rms_norm = self._ops.add_rms_norm
-        cos, sin = self._rotary.cos_sin(positions)
+        cos, sin = self.rotary.cos_sin(positions)
         hidden = F.embedding(tokens, self._embedding)
         residual = torch.zeros_like(hidden)
-        for layer in self._layers:
+        for layer in self.layers:
             add_rms_norm(hidden, residual, layer.attention_norm, self._eps)
             hidden = layer.attention.mix(hidden, cos, sin, attend)
-            if rows is not None and layer is self._layers[-1]:
+            if rows is not None and layer is self.layers[-1]:
                 hidden, residual = hidden[rows], residual[rows]  # the others have left their last keys
             hidden = layer.attention.output(hidden)
             add_rms_norm(hidden, residual, layer.mlp_norm, self._eps)

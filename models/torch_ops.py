@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from fmha_serve.models.head_transform import HeadTransform
+
 
 def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
     """Adds `hidden` [tokens, width] to `residual`, then overwrites it with the norm of the sum."""
@@ -11,16 +13,23 @@ def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 
 def norm_and_rotate(
-    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm_weights: torch.Tensor | None, eps: float
+    heads: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    norm_weights: torch.Tensor | None,
+    eps: float,
+    transform: HeadTransform | None = None,
 ) -> None:
     """Applies RoPE in place to the query and key `heads` [tokens, heads, dim], after a norm of each.
 
     `cos` and `sin` are FP32 [tokens, dim / 2]. `norm_weights` is [heads, dim], or None for no norm.
+    `transform` comes last.
     """
     normed = heads.float() if norm_weights is None else _rms_norm(heads, norm_weights, eps)
     low, high = normed.chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
-    heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    heads.copy_(rotated if transform is None else transform(rotated))
 
 
 def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:

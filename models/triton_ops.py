@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from fmha_serve.models.head_transform import HeadTransform, mixed_pairs
+
 _HEADS_PER_PROGRAM = 8
 _CHANNELS_PER_PROGRAM = 1024
 
@@ -31,12 +33,15 @@ def norm_and_rotate_kernel(
     cos,
     sin,
     norm_weights,
+    centre,
+    gain,
     EPS: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    MIX_STAGES: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -52,8 +57,24 @@ def norm_and_rotate_kernel(
         high *= scale * tl.load(norm_weights + within + HALF, live).to(tl.float32)
     cosine = tl.load(cos + token * HALF + pair, pair < HALF)
     sine = tl.load(sin + token * HALF + pair, pair < HALF)
-    tl.store(at, low * cosine - high * sine, live)
-    tl.store(at + HALF, high * cosine + low * sine, live)
+    low, high = low * cosine - high * sine, high * cosine + low * sine
+    if gain is not None:
+        low = (low - tl.load(centre + within, live, 0.0)) * tl.load(gain + within, live, 0.0)
+        high = (high - tl.load(centre + within + HALF, live, 0.0)) * tl.load(gain + within + HALF, live, 0.0)
+        low, high = low + high, low - high
+        for stage in tl.static_range(MIX_STAGES):
+            low, high = _butterfly(low, 1 << stage), _butterfly(high, 1 << stage)
+    tl.store(at, low, live)
+    tl.store(at + HALF, high, live)
+
+
+@triton.jit
+def _butterfly(x, DISTANCE: tl.constexpr):
+    """Turns columns a and b, `DISTANCE` apart, into a + b and a - b. A sum keeps them in registers."""
+    pairs = x.reshape(x.shape[0], x.shape[1] // (2 * DISTANCE), 2, DISTANCE)
+    total = tl.sum(pairs, 2, keep_dims=True)
+    is_second = tl.arange(0, 2)[None, None, :, None] == 1
+    return tl.where(is_second, total - 2 * pairs, total).reshape(x.shape[0], x.shape[1])
 
 
 @triton.jit
@@ -75,7 +96,12 @@ def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Ten
 
 
 def norm_and_rotate(
-    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm_weights: torch.Tensor | None, eps: float
+    heads: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    norm_weights: torch.Tensor | None,
+    eps: float,
+    transform: HeadTransform | None = None,
 ) -> None:
     num_tokens, num_heads, head_dim = heads.shape
     half = head_dim // 2
@@ -84,12 +110,15 @@ def norm_and_rotate(
         cos,
         sin,
         norm_weights,
+        transform.centre if transform else None,
+        transform.gain if transform else None,
         eps,
         TOKEN_STRIDE=heads.stride(0),
         NUM_HEADS=num_heads,
         HALF=half,
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_HALF=triton.next_power_of_2(half),
+        MIX_STAGES=mixed_pairs(head_dim).bit_length() - 1,
         num_warps=2,
     )
 

@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from fmha_serve.models import decoder, torch_ops, triton_ops
+from fmha_serve.models.head_transform import HeadTransform
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
 
@@ -51,6 +52,22 @@ def test_norm_and_rotate_changes_queries_and_keys_and_leaves_values(dtype, rotat
 
 
 @each_dtype
+@pytest.mark.parametrize(
+    ("rotated", "head_dim", "normed"),
+    [(12, 64, False), (10, 128, True), (3, 80, True), (5, 96, False), (2, 256, True)],
+)
+def test_norm_and_rotate_ends_with_the_transform(dtype, rotated, head_dim, normed):
+    heads, angles = randn(3, rotated + 2, head_dim, dtype=dtype), randn(3, head_dim // 2)
+    weights = randn(rotated, head_dim, dtype=dtype) if normed else None
+    centre, gain = randn(2, rotated, head_dim)
+    arguments = angles.cos(), angles.sin(), weights, 0.1, HeadTransform(centre, gain / head_dim**0.5)
+    exact = heads.to(torch.float32, copy=True)
+    torch_ops.norm_and_rotate(exact[:, :rotated], *arguments)
+    triton_ops.norm_and_rotate(heads[:, :rotated], *arguments)
+    assert_close(heads, exact)
+
+
+@each_dtype
 @pytest.mark.parametrize("width", [96, 1536])
 def test_silu_and_mul(dtype, width):
     gate_up = randn(3, 2 * width, dtype=dtype) * 4
@@ -67,28 +84,32 @@ def test_the_decoder_gives_the_same_tokens_on_these_kernels(variant, tmp_path, m
         assert_greedy(model, prompt, result.tokens)
 
 
-COMPILE_FOR_SM90 = """
+COMPILE = """
+import sys
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from fmha_serve.models import triton_ops as ops
 
-rope = dict(EPS=1e-6, TOKEN_STRIDE=6144, NUM_HEADS=40, HALF=64, BLOCK_HEADS=8, BLOCK_HALF=64)
+rope = dict(EPS=1e-6, TOKEN_STRIDE=6144, NUM_HEADS=40, HALF=64, BLOCK_HEADS=8, BLOCK_HALF=64, MIX_STAGES=6)
 for kernel, constants in [
     (ops.add_rms_norm_kernel, dict(EPS=1e-6, WIDTH=4096, BLOCK=4096)),
     (ops.norm_and_rotate_kernel, rope),
-    (ops.norm_and_rotate_kernel, dict(rope, norm_weights=None)),
+    (ops.norm_and_rotate_kernel, dict(rope, HALF=40, MIX_STAGES=3)),
+    (ops.norm_and_rotate_kernel, dict(rope, norm_weights=None, centre=None, gain=None)),
     (ops.silu_and_mul_kernel, dict(WIDTH=12288, BLOCK=1024)),
 ]:
-    types = dict.fromkeys(constants, "constexpr") | dict(cos="*fp32", sin="*fp32")
+    types = dict.fromkeys(["cos", "sin", "centre", "gain"], "*fp32") | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32))
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    compiled = triton.compile(ASTSource(kernel, signature, constants), target=target)
     assert compiled.asm["cubin"]
 """
 
 
-def test_the_kernels_compile_for_sm90():
+@pytest.mark.parametrize("sm", ["80", "90"])
+def test_the_kernels_compile(sm):
     # In a process of its own, since this one may have defined them for the interpreter.
     subprocess.run(
-        [sys.executable, "-c", COMPILE_FOR_SM90], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True
+        [sys.executable, "-c", COMPILE, sm], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True
     )

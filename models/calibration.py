@@ -1,0 +1,119 @@
+"""Fits a decoder to its quantized cache, by transforms that leave exact attention as it is.
+
+Keys lose a constant vector, which moves all logits of a row alike. Keys and values then trade magnitude,
+channel by channel, with what they are multiplied by, and are rotated. The cache and the attention
+libraries see ordinary keys and values.
+
+The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
+model's outlier channels are much the same for any input.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.attention import sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from fmha_serve.backends.sdpa.kernel import BACKENDS
+from fmha_serve.kvcache.manager import CachedLayer
+from fmha_serve.models import torch_ops
+from fmha_serve.models.decoder import Decoder, SelfAttention
+from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
+
+NUM_TOKENS = 512
+
+FIRST_KEY_SHARE = 0.4
+"""The weight of the first key in the statistics. It is unlike the others, and most heads attend to it."""
+
+STORED_PEAK = 16.0
+"""What the largest value seen becomes: 28 times below FP8's limit, and far above E4M3's subnormals."""
+
+CHECKPOINT_HEADROOM = 4.0
+"""A checkpoint's scale suits the untransformed range. The transformed peak is this far below that one."""
+
+POWER_FLOOR = 1e-3
+"""Of a head's mean power. It bounds the gain of a channel that happened to be quiet."""
+
+
+@torch.no_grad()
+def calibrate(model: Decoder, layers: Sequence[CachedLayer]) -> Decoder:
+    """Transforms, in place and once, those layers of the model whose cache is quantized."""
+    quantized = {layer.index: layer.spec for layer in layers if layer.kv_dtype.is_quantized}
+    if not quantized:
+        return model
+    positions = torch.arange(NUM_TOKENS, device=model.device)
+    cos, sin = _turns_over_context(model, positions)
+    fitted = []
+
+    def attend(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        if index in quantized:
+            attention, heads = model.layers[index].attention, torch.cat([query, key], 1).float()
+            torch_ops.norm_and_rotate(heads, cos, sin, None, 0)
+            transform = _fit_keys(attention, heads, key.shape[1], quantized[index].has_sinks)
+            fitted.append((attention, transform, _fit_values(attention, value.float())))
+        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return mixed[0].transpose(0, 1)
+
+    # Low ids are drawn more often, since vocabularies list their common tokens first.
+    tokens = model.config.vocab_size ** np.random.default_rng(0).random(NUM_TOKENS) - 1
+    with sdpa_kernel(BACKENDS):
+        model.forward(torch.from_numpy(tokens).long().to(model.device), positions, attend)
+    for attention, transform, value_gain in fitted:
+        attention.transform = transform
+        attention.transform_values(value_gain)
+    return model
+
+
+def _turns_over_context(model: Decoder, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The further RoPE turns that spread these positions over the context, most of them early in it.
+
+    A channel that turns slowly would otherwise pass for a constant one.
+    """
+    spread = model.config.context_length * (positions / len(positions)) ** 4
+    cos, sin = model.rotary.cos_sin(spread - positions)
+    gain = cos[0, 0]  # the first position does not turn, so this is YaRN's, which the heads already have
+    return cos / gain, sin / gain
+
+
+def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_sinks: bool) -> HeadTransform:
+    queries, keys = heads[:, :-kv_heads].unflatten(1, (kv_heads, -1)), heads[:, -kv_heads:]
+
+    def mean(rows: torch.Tensor) -> torch.Tensor:
+        return rows[1:].mean(0).lerp(rows[0], FIRST_KEY_SHARE)
+
+    # A learned sink's logit would not move with the others.
+    centre = torch.zeros_like(keys[0]) if has_sinks else mean(keys).nan_to_num(0, 0, 0)
+    centred = keys - centre
+    gain = _balance(mean(centred.square()), queries)
+    gain = _fit_range(gain, centred, _stored_peak(attention, keys))
+    query_gain = inverse_gain(gain)[:, None].expand_as(queries[0]).flatten(0, 1)
+    return HeadTransform(torch.cat([torch.zeros_like(query_gain), centre]), torch.cat([query_gain, gain]))
+
+
+def _fit_values(attention: SelfAttention, values: torch.Tensor) -> torch.Tensor:
+    gain = _balance(values.square().mean(0), attention.value_readers.float())
+    return _fit_range(gain, values, _stored_peak(attention, values))
+
+
+def _balance(power: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
+    """The gain [head, dim] that makes each channel as strong as in `readers` [row, head, group, dim].
+
+    After a rotation, the error of a dot product grows with the product of both sides' lengths.
+    This gain makes that product least.
+    """
+    ours, theirs = (
+        each / each.mean(-1, keepdim=True) + POWER_FLOOR for each in (power, readers.square().mean((0, 2)))
+    )
+    return (theirs / ours).sqrt().sqrt().nan_to_num(1)
+
+
+def _stored_peak(attention: SelfAttention, rows: torch.Tensor) -> torch.Tensor | float:
+    return rows.abs().max() / CHECKPOINT_HEADROOM if attention.kv_scales else STORED_PEAK
+
+
+def _fit_range(gain: torch.Tensor, rows: torch.Tensor, peak: torch.Tensor | float) -> torch.Tensor:
+    """Scaling here, and not by the cache's own scale, spares some libraries a pass over their output."""
+    factor = peak / hadamard(rows * gain).abs().max()
+    return gain * torch.where(factor.isfinite() & (factor > 0), factor, 1)  # all zeros, or an overflow

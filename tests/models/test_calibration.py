@@ -1,0 +1,108 @@
+"""The transforms against exact attention, on the GPU's kernels where there is one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fmha_serve.core.case import Dtype
+from fmha_serve.kvcache.manager import CachedLayer
+from fmha_serve.models.calibration import calibrate
+from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.weights import Checkpoint, RandomWeights
+from tests.engine.driving import random_prompts
+from tests.models.tiny_models import save_tiny_model
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load(folder, *kv_dtypes, weights=None, sizes=None, **spec):
+    config = read_model_config(str(folder), None, sizes or {})
+    weights = weights or Checkpoint([folder / "model.safetensors"], torch.float32, DEVICE)
+    layers = [CachedLayer(i, replace(config.layers()[i], **spec), dtype) for i, dtype in enumerate(kv_dtypes)]
+    return calibrate(Decoder(config, weights), layers)
+
+
+def run(model, sink=-torch.inf):
+    """The final hidden states, and each layer's keys and values."""
+    cached = []
+
+    def attend(index, query, key, value):
+        cached.append((key, value))
+        key, value = (each.repeat_interleave(2, dim=1) for each in (key, value))
+        logits = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+        logits = logits + torch.full_like(logits, -torch.inf).triu(1)
+        weights = torch.nn.functional.pad(logits, (0, 1), value=sink).softmax(-1)[..., :-1]
+        return torch.einsum("hqk,khd->qhd", weights, value)
+
+    tokens = torch.tensor(random_prompts(60)[0], device=DEVICE)
+    return model.forward(tokens, torch.arange(60, device=DEVICE), attend), cached
+
+
+def edit(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def assert_same_output(model, plain, **options):
+    torch.testing.assert_close(run(model, **options)[0], run(plain, **options)[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama-biased-linear", "qwen3-yarn"])
+def test_exact_attention_is_unchanged(variant, tmp_path):
+    save_tiny_model(variant, tmp_path)
+    assert_same_output(load(tmp_path, Dtype.NVFP4, Dtype.FP8), load(tmp_path))
+
+
+@pytest.mark.parametrize("head_dim", [80, 96, 128])
+def test_random_weights_of_any_head_size_are_unharmed(head_dim, tmp_path):
+    save_tiny_model("llama", tmp_path)
+    models = (
+        load(tmp_path, *dtypes, weights=RandomWeights(torch.float32, DEVICE), sizes={"head_dim": head_dim})
+        for dtypes in ([Dtype.NVFP4] * 2, [])
+    )
+    assert_same_output(*models)
+
+
+def test_a_learned_sink_keeps_its_share(tmp_path):
+    save_tiny_model("llama-biased-linear", tmp_path)
+    assert_same_output(load(tmp_path, Dtype.FP8, Dtype.FP8, has_sinks=True), load(tmp_path), sink=1.0)
+
+
+def test_only_quantized_layers_change_and_every_start_agrees(tmp_path):
+    save_tiny_model("llama", tmp_path)
+    plain, mixed, again = (
+        run(load(tmp_path, Dtype.FP32, last))[1] for last in (Dtype.FP32, Dtype.NVFP4, Dtype.NVFP4)
+    )
+    assert all(map(torch.equal, mixed[0], plain[0]))
+    assert not any(map(torch.equal, mixed[1], plain[1]))
+    assert all(map(torch.equal, mixed[1], again[1]))
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e4])
+def test_any_magnitude_lands_well_within_e4m3(size, tmp_path):
+    save_tiny_model("llama", tmp_path)
+    edit(
+        tmp_path, lambda it: [it[f"model.layers.0.self_attn.{side}_proj.weight"].mul_(size) for side in "kv"]
+    )
+    for rows in run(load(tmp_path, Dtype.NVFP4))[1][0]:
+        assert 4 < rows.abs().max() < 32
+
+
+def test_zero_keys_and_values_stay_finite(tmp_path):
+    save_tiny_model("llama", tmp_path)
+    edit(tmp_path, lambda it: [it[f"model.layers.0.self_attn.{side}_proj.weight"].zero_() for side in "kv"])
+    assert_same_output(load(tmp_path, Dtype.FP8, Dtype.FP8), load(tmp_path))
+
+
+def test_a_checkpoints_scales_still_cover_the_range(tmp_path):
+    save_tiny_model("llama", tmp_path)
+    scales = [rows.abs().max().cpu() / 448 for rows in run(load(tmp_path))[1][0]]
+    names = (f"model.layers.0.self_attn.{side}_scale" for side in "kv")
+    edit(tmp_path, lambda it: it.update(zip(names, scales, strict=True)))
+    model = load(tmp_path, Dtype.FP8)
+    for rows, scale in zip(run(model)[1][0], model.kv_scales[0], strict=True):
+        assert 448 / 16 < rows.abs().max() / scale < 448
