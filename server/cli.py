@@ -21,11 +21,16 @@ usage:
   fmha-serve check MODEL [flags]       print the attention routes, for any GPU, from config.json alone
   fmha-serve warm MODEL [flags]        build every kernel into --kernel_dir, for nodes with no network
   fmha-serve bench attention|engine    measure the kernels or the whole engine
+  fmha-serve bench quality MODEL       measure what each KV dtype costs in accuracy, on --text FILE
   fmha-serve --version
 
 `fmha-serve COMMAND --help` lists a command's flags. Flags take _ or -."""
 
-BENCHMARKS = {"attention": "fmha_serve.server.bench_attention", "engine": "fmha_serve.server.bench_engine"}
+BENCHMARKS = {
+    "attention": "fmha_serve.server.bench_attention",
+    "engine": "fmha_serve.server.bench_engine",
+    "quality": "fmha_serve.server.bench_quality",
+}
 TRTLLM_ONLY_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "mm_embedding_serve")
 EXIT_FIXABLE, EXIT_INTERRUPTED = 2, 130
 
