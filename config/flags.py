@@ -42,6 +42,7 @@ FLAGS = (
     Flag("log_level", "error, warning, info or debug (info)"),
     Flag("device", "auto, cpu or cuda (auto)"),
     Flag("kernel_dir", "folder of built kernels, which `warm` fills and `serve` reads"),
+    Flag("profile", "file of measured library orders, which `tune` writes and the other commands read"),
     Flag("revision hf_revision", "branch, tag or commit on the Hugging Face Hub"),
     Flag("tokenizer", "name or folder of the tokenizer (the model's)"),
     Flag("chat_template", "Jinja chat template, or a file that holds one (the tokenizer's)"),

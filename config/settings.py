@@ -36,6 +36,9 @@ class Settings(Block):
     kernel_dir: Path | None = None
     """The folder that `fmha-serve warm` fills and `serve` reads."""
 
+    profile: Path | None = None
+    """The file that `fmha-serve tune` writes. Its orders replace the default ones."""
+
     env_overrides: dict[VariableName, VariableValue] = Field(default_factory=dict, repr=False)
 
     max_batch_size: PositiveInt = 2048

@@ -17,6 +17,8 @@ from fmha_serve.core.routes import Routes
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.selector.node import detect_card
+from fmha_serve.selector.profile import load_profile
 from fmha_serve.selector.selector import Selector
 
 logger = logging.getLogger(__name__)
@@ -47,8 +49,13 @@ class Deployment:
         return sum(cache.bytes_per_token for cache in (self.cache, self.draft_cache) if cache)
 
 
-def plan_deployment(settings: Settings, device: Device | None = None, *, serving: bool = True) -> Deployment:
-    """Resolves every route, or raises. Without `serving`, what the engine cannot run is only a warning."""
+def plan_deployment(
+    settings: Settings, device: Device | None = None, *, serving: bool = True, card: str | None = None
+) -> Deployment:
+    """Resolves every route, or raises. Without `serving`, what the engine cannot run is only a warning.
+
+    A GPU given as `device` is only described, unless `card` gives its name on this machine.
+    """
     os.environ.update(settings.env_overrides)
     if settings.ignored_keys:
         logger.warning("Accepted, with no effect in fmha-serve: %s", ", ".join(settings.ignored_keys))
@@ -62,8 +69,16 @@ def plan_deployment(settings: Settings, device: Device | None = None, *, serving
             )
         warnings.append(f"`fmha-serve serve` refuses this deployment. It does not run: {unserved}.")
     limits = _limits(settings, model)
-    selector = Selector.from_environment(model.traits(settings))
+    traits = model.traits(settings)
+    is_described = device is not None and device.is_gpu
     device = device or _requested_device(settings)
+    profile = None
+    if settings.profile:
+        profile, doubts = load_profile(
+            settings.profile, device, card if is_described else detect_card(device)
+        )
+        warnings += doubts
+    selector = Selector.from_environment(traits, profile)
     dtype = settings.dtype or model.dtype or Dtype.BF16
     if device.is_gpu and dtype is Dtype.FP32 and not settings.dtype:
         dtype = Dtype.BF16
@@ -111,25 +126,22 @@ def _limits(settings: Settings, model: ModelConfig) -> BatchLimits:
 def _set_up_caches(
     settings: Settings, model: ModelConfig, dtype: Dtype, device: Device, resolver: Resolver
 ) -> list[KVCacheManager]:
-    """The target's manager, then the draft's if it has its own. The faults of both come in one error."""
+    """The target's manager, then the draft's if it has its own. One error and one fix cover both."""
     layers = _cached_layers(settings, model, dtype)
     speculation = settings.speculative_config
-    groups = [layers]
-    if speculation and not speculation.shares_cache and len(layers) > model.num_hidden_layers:
-        groups = [layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]]
     page_size, draft_len = _page_size(settings, model), speculation.max_draft_len if speculation else 0
-    managers: list[KVCacheManager] = []
-    faults: list[str] = []
-    for group in groups:
-        try:
-            managers.append(KVCacheManager(group, page_size, device, resolver, draft_len))
-        except SetupError as error:
-            faults += error.faults
-    if faults and "TLLM_FMHA_LIBS" in settings.env_overrides:
-        faults.append("env_overrides sets TLLM_FMHA_LIBS and wins over the shell, so change it there.")
-    if faults:
-        raise SetupError(list(dict.fromkeys(faults)))
-    return managers
+    try:
+        # Both caches follow one chain, so a fix has to be found for all layers at once.
+        whole = KVCacheManager(layers, page_size, device, resolver, draft_len)
+    except SetupError as error:
+        if "TLLM_FMHA_LIBS" not in settings.env_overrides:
+            raise
+        where = "env_overrides sets TLLM_FMHA_LIBS and wins over the shell, so change it there."
+        raise SetupError([*error.faults, where]) from None
+    target, draft = layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]
+    if not speculation or speculation.shares_cache or not draft:
+        return [whole]
+    return [KVCacheManager(group, page_size, device, resolver, draft_len) for group in (target, draft)]
 
 
 def _cached_layers(settings: Settings, model: ModelConfig, dtype: Dtype) -> list[CachedLayer]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from fmha_serve.core.case import AttentionCase, Dtype, Phase
 
+SLOW_LIBRARY = "sdpa"
+
 
 @dataclass(frozen=True)
 class DefaultOrder:

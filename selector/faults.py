@@ -8,9 +8,9 @@ from fmha_serve.backends.registry import libraries
 from fmha_serve.core.case import AttentionCase
 from fmha_serve.core.routes import format_layers
 from fmha_serve.selector.chain import VARIABLE, Chain
+from fmha_serve.selector.defaults import SLOW_LIBRARY
+from fmha_serve.selector.profile import Profile
 from fmha_serve.selector.resolve import Cases, Unrouted, resolve_cases
-
-SLOW_LIBRARY = "sdpa"
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,10 @@ class Remedy:
     def applied_to(self, case: AttentionCase) -> AttentionCase:
         return replace(case, device=replace(case.device, packages=case.device.packages | self.installs))
 
-    def count_unrouted(self, cases: Cases) -> int:
-        _, unrouted = resolve_cases({self.applied_to(case): cases[case] for case in cases}, self.chain)
-        return len(unrouted)
+    def left_unrouted(self, cases: Cases, profile: Profile | None) -> list[Unrouted]:
+        changed = {self.applied_to(case): cases[case] for case in cases}
+        # Installing a package makes the node another than the profile's.
+        return resolve_cases(changed, self.chain, None if self.installs else profile)[1]
 
     def commands(self, current: Chain) -> Iterator[str]:
         yield from (INSTALL_COMMANDS[package] for package in sorted(self.installs))
@@ -35,10 +36,12 @@ def describe_case(case: AttentionCase, layers: Sequence[int]) -> str:
     return f"{case.layer.role} layer{'s' if len(layers) > 1 else ''} {format_layers(layers)} ({case})"
 
 
-def describe_faults(unrouted: Sequence[Unrouted], cases: Cases, chain: Chain) -> list[str]:
+def describe_faults(
+    unrouted: Sequence[Unrouted], cases: Cases, chain: Chain, profile: Profile | None
+) -> list[str]:
     """One fault for each unrouted case. They share one fix, so that applying it once mends them all."""
-    remedy = min(_remedies(chain, unrouted[0].case), key=lambda remedy: remedy.count_unrouted(cases))
-    _, hopeless = resolve_cases({remedy.applied_to(case): cases[case] for case in cases}, remedy.chain)
+    remedy = min(_remedies(chain, unrouted[0].case), key=lambda each: len(each.left_unrouted(cases, profile)))
+    hopeless = remedy.left_unrouted(cases, profile)
     faults = []
     for fault in unrouted:
         lines = [f"Cannot serve {describe_case(fault.case, fault.layers)}: {fault.problem}."]

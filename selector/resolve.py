@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fmha_serve.backends.library import Refusal
 from fmha_serve.backends.registry import libraries
@@ -9,6 +10,7 @@ from fmha_serve.core.case import AttentionCase, Dtype, ScaleOrder
 from fmha_serve.core.routes import Route
 from fmha_serve.selector.chain import VARIABLE, Chain
 from fmha_serve.selector.defaults import default_order
+from fmha_serve.selector.profile import Profile
 from fmha_serve.selector.rules import required_instead, rule_refusals
 
 Cases = Mapping[AttentionCase, Sequence[int]]
@@ -23,13 +25,32 @@ class Unrouted:
     """Why each library in the chain does not serve the case."""
 
 
-def resolve_cases(cases: Cases, chain: Chain) -> tuple[list[Route], list[Unrouted]]:
+@dataclass(frozen=True)
+class TunedRoute(Route):
+    """A route for which a profile took the place of the default order."""
+
+    tuned_order: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"profile_order": list(self.tuned_order)}
+
+
+def fixed_library(case: AttentionCase) -> str | None:
+    """The library that the model or a rule gives the case to. No profile has a say there."""
+    return case.layer.pinned_library or required_instead(None, case)
+
+
+def resolve_cases(
+    cases: Cases, chain: Chain, profile: Profile | None = None
+) -> tuple[list[Route], list[Unrouted]]:
     routes: list[Route] = []
     unrouted: list[Unrouted] = []
     # All phases of a layer read one pool, so each choice narrows the scale orders left for the next.
     orders_left = {case.layer: list(ScaleOrder) for case in cases}
     for case, layers in cases.items():
-        outcome = _resolve_case(case, tuple(layers), chain, orders_left[case.layer])
+        tuned = profile.find(case) if profile and not chain.is_exact and not fixed_library(case) else None
+        tuned_order = tuned.order if tuned else ()
+        outcome = _resolve_case(case, tuple(layers), chain, tuned_order, orders_left[case.layer])
         if isinstance(outcome, Unrouted):
             unrouted.append(outcome)
             continue
@@ -46,10 +67,14 @@ def resolve_cases(cases: Cases, chain: Chain) -> tuple[list[Route], list[Unroute
 
 
 def _resolve_case(
-    case: AttentionCase, layers: tuple[int, ...], chain: Chain, orders_left: Sequence[ScaleOrder]
+    case: AttentionCase,
+    layers: tuple[int, ...],
+    chain: Chain,
+    tuned_order: tuple[str, ...],
+    orders_left: Sequence[ScaleOrder],
 ) -> Route | Unrouted:
     pinned = case.layer.pinned_library
-    order = (pinned,) if pinned else chain.order(default_order(case))
+    order = (pinned,) if pinned else chain.order(tuned_order or default_order(case))
     passed_over: dict[str, tuple[str, ...]] = {}
     for name in order:
         if reasons := _reasons_against(name, case, orders_left):
@@ -61,8 +86,10 @@ def _resolve_case(
             problem = f"this page size needs {required}, but {_why_not(required, name, order, refusals)}"
             return Unrouted(case, layers, problem, passed_over)
         else:
-            return Route(case, layers, name, passed_over, libraries()[name].rounds_queries(case))
-    return Unrouted(case, layers, f"no library in {VARIABLE} can serve it", passed_over)
+            route = Route(case, layers, name, passed_over, libraries()[name].rounds_queries(case))
+            return TunedRoute(**vars(route), tuned_order=tuned_order) if tuned_order else route
+    source = f"that {VARIABLE} leaves in the profile's order" if tuned_order else f"in {VARIABLE}"
+    return Unrouted(case, layers, f"no library {source} can serve it", passed_over)
 
 
 def _reasons_against(name: str, case: AttentionCase, orders_left: Sequence[ScaleOrder]) -> tuple[str, ...]:

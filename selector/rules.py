@@ -61,8 +61,8 @@ def rule_refusals(library: str, case: AttentionCase) -> Iterator[Refusal]:
             )
 
 
-def required_instead(library: str, case: AttentionCase) -> str | None:
-    """The library that must serve the case, if `library` may not."""
+def required_instead(library: str | None, case: AttentionCase) -> str | None:
+    """The library that must serve the case, if `library` may not. With None, if there is any."""
     for rule in EXTRA_PAGE_SIZES:
         applies = case.device.sm == rule.sm and case.page_size in rule.page_sizes
         if applies and case.layer.kind is LayerKind.GQA and library not in (rule.library, *rule.unaffected):

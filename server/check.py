@@ -25,40 +25,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, settings: Settings) -> None:
-    deployment = plan_deployment(settings, _device(settings, args.sm, args.flashinfer), serving=False)
+    device, card = _node(settings, args.sm, args.flashinfer)
+    deployment = plan_deployment(settings, device, serving=False, card=card)
     if args.json:
         print(json.dumps(deployment.routes.to_json()))
     else:
         print(format_route_table(deployment))
 
 
-def _device(settings: Settings, sm: int | None, flashinfer: str | None) -> Device:
+def _node(settings: Settings, sm: int | None, flashinfer: str | None) -> tuple[Device, str | None]:
+    """The device to check for, and the name of its card if it is this machine's GPU as it stands."""
     if settings.device == "cpu":
         if sm:
             raise ConfigError(f"--sm {sm} describes a GPU, but the device is set to cpu. Remove one of them.")
-        return CPU
+        return CPU, None
     if sm:
-        return describe_gpu(sm, flashinfer=flashinfer != "absent")
-    if local := _local_sm():
+        return describe_gpu(sm, flashinfer=flashinfer != "absent"), None
+    if local := _local_gpu():
+        sm, card = local
         if flashinfer:
-            return describe_gpu(local, flashinfer=flashinfer == "present")
-        return Device(local, installed_packages())
+            return describe_gpu(sm, flashinfer=flashinfer == "present"), None
+        return Device(sm, installed_packages()), card
     if settings.device == "cuda" or flashinfer:
         raise ConfigError("This machine has no GPU to check for. Name one, as in --sm 90.")
-    return CPU
+    return CPU, None
 
 
-def _local_sm() -> int | None:
-    """The first visible GPU's architecture. Asks the driver, since importing torch takes seconds."""
+def _local_gpu() -> tuple[int, str] | None:
+    """The first visible GPU's architecture and name. Asks the driver, since importing torch takes seconds."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
     gpu, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
     failed = (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(gpu), 0)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), CU_COMPUTE_CAPABILITY_MAJOR, gpu)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), CU_COMPUTE_CAPABILITY_MINOR, gpu)
+        or driver.cuDeviceGetName(name, len(name), gpu)
     )
-    return None if failed else major.value * 10 + minor.value
+    return None if failed else (major.value * 10 + minor.value, name.value.decode())

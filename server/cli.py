@@ -19,6 +19,7 @@ An OpenAI-compatible LLM server that takes trtllm-serve's flags and YAML.
 usage:
   fmha-serve [serve] MODEL [flags]     serve a Hugging Face name or a folder
   fmha-serve check MODEL [flags]       print the attention routes, for any GPU, from config.json alone
+  fmha-serve tune MODEL [flags]        time the libraries on this GPU, and write their order to --profile
   fmha-serve warm MODEL [flags]        build every kernel into --kernel_dir, for nodes with no network
   fmha-serve bench attention|engine    measure the kernels or the whole engine
   fmha-serve bench quality MODEL       measure what each KV dtype costs in accuracy, on --text FILE
@@ -105,6 +106,13 @@ def _check(words: Sequence[str]) -> None:
     check.run(*_read_settings(parser, words))
 
 
+def _tune(words: Sequence[str]) -> None:
+    _, settings = _read_settings(Parser("tune"), words)
+    from fmha_serve.server.tune import tune
+
+    tune(settings)
+
+
 def _warm(words: Sequence[str]) -> None:
     _, settings = _read_settings(Parser("warm"), words)
     from fmha_serve.engine.warm import warm
@@ -126,6 +134,7 @@ def _bench(words: Sequence[str]) -> None:
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "serve": _serve,
     "check": _check,
+    "tune": _tune,
     "warm": _warm,
     "bench": _bench,
 }

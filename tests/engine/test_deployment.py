@@ -94,6 +94,17 @@ def test_the_faults_of_both_caches_come_in_one_error(tmp_path):
         describe(model, CPU, speculative_config=speculation, env_overrides={"TLLM_FMHA_LIBS": "flashinfer"})
 
 
+def test_one_fix_mends_the_faults_of_both_caches(tmp_path):
+    model, draft = (write_checkpoint(tmp_path / str(size), head_dim=size) for size in (512, 80))
+    speculation = {"decoding_type": "Draft_Target", "max_draft_len": 1, "speculative_model": draft}
+    os.environ["TLLM_FMHA_LIBS"] = "flashinfer_fa3"
+    with pytest.raises(SetupError, match=r"(?s)target layers.*draft layers") as error:
+        describe(model, speculative_config=speculation)
+    assert {fault.splitlines()[-1] for fault in error.value.faults} == {"Fix: unset TLLM_FMHA_LIBS"}
+    del os.environ["TLLM_FMHA_LIBS"]
+    assert describe(model, speculative_config=speculation).draft_cache
+
+
 def test_env_overrides_can_set_the_chain(tmp_path):
     os.environ["TLLM_FMHA_LIBS"] = "native"
     deployment = describe(write_checkpoint(tmp_path), env_overrides={"TLLM_FMHA_LIBS": "sdpa"})

@@ -31,23 +31,6 @@ class LinearOnly(Sdpa):
     scale_orders = (ScaleOrder.LINEAR,)
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Installs a distribution that offers these objects as libraries."""
-
-    def install(*targets):
-        folder = tmp_path / "extra_libraries-1.0.dist-info"
-        folder.mkdir()
-        (folder / "METADATA").write_text("Name: extra-libraries\nVersion: 1.0\n")
-        lines = [f"entry{number} = {target}" for number, target in enumerate(targets)]
-        (folder / "entry_points.txt").write_text("\n".join(["[fmha_serve.libraries]", *lines]))
-        monkeypatch.syspath_prepend(tmp_path)
-        libraries.cache_clear()
-
-    yield install
-    libraries.cache_clear()
-
-
 def test_an_entry_point_library_serves_only_when_the_chain_names_it(install):
     install(f"{__name__}:DecodeOnly")
     assert served_by(set_up(None, CPU, [LAYER])) == ["sdpa"] * 3
