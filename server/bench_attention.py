@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from fmha_serve.core.case import PAGE_SIZES, Dtype, LayerSpec
 from fmha_serve.core.device import Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.selector.cells import GRAMMAR, Cell, random_cells, standard_cells
+from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.selector import Selector
 
 Row = dict[str, Any]
@@ -31,20 +33,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--random", type=_positive, metavar="N", help="run N random shapes instead")
     add("--seed", type=int, default=0, help="for --random (default 0)")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
+    add("--plot", type=Path, metavar="FILE", help="also draw them there, as .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> None:
     cells, selector = _cells(args), Selector.from_environment()
-    if args.json and not args.json.parent.is_dir():
-        raise ConfigError(f"--json: the folder {args.json.parent} does not exist.")
+    for flag, path in (("--json", args.json), ("--plot", args.plot)):
+        if path and not path.parent.is_dir():
+            raise ConfigError(f"{flag}: the folder {path.parent} does not exist.")
+    draw = _drawer(args.plot) if args.plot else None
     device, rows = detect_device(), []
     print(f"On {device}. > marks the selected route, and * a library that rounds queries to FP8.")
     for cell in cells:
         for kv_dtype in args.kv_dtype or DEFAULT_KV_DTYPES:
             rows.append(_measure_row(cell, kv_dtype, device, selector, args.library or list(libraries())))
             print(_format_row(rows[-1]), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps({"device": str(device), "results": rows}, indent=1))
+    if args.json or draw:
+        report = json.dumps(_report(device, rows), indent=1)
+        if args.json:
+            args.json.write_text(report)
+        if draw:
+            draw(json.loads(report), args.plot)
+
+
+def _drawer(path: Path) -> Callable[[Row, Path], None]:
+    try:
+        from fmha_serve.server import plot
+    except ImportError as error:
+        raise ConfigError(
+            f"--plot needs matplotlib ({error}).\nFix: pip install 'fmha-serve[plot]'"
+        ) from error
+    if path.suffix.lower().removeprefix(".") not in plot.FILE_TYPES:
+        raise ConfigError(f"--plot {path}: end the name with .png, .svg or .pdf.")
+    return plot.draw
+
+
+def _report(device: Device, rows: list[Row]) -> Row:
+    from fmha_serve.selector.ceiling import read_ceiling_tb_per_s
+
+    card, ceiling = detect_card(device), read_ceiling_tb_per_s(device)
+    print(f"\nThe read ceiling of {card} is {ceiling:.3f} TB/s.")
+    return {"device": str(device), "card": card, "read_ceiling_tb_per_s": ceiling, "results": rows}
 
 
 def _positive(text: str) -> int:
