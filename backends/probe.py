@@ -13,8 +13,8 @@ from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import LayerPages, allocate_pools
 from fmha_serve.kvcache.write import write_kv
 
-SCALES = (0.75, 1.5)
-"""Key and value scales that differ from 1 and from each other, so that losing either shows."""
+SCALES = (0.017, 0.012)
+"""Key and value scales as a checkpoint would calibrate them. Losing or swapping them shows."""
 
 MAX_LOGITS = 1 << 28
 

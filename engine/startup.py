@@ -21,7 +21,6 @@ from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.warmup import (
     attend_at_every_batch_size,
     largest_steps,
-    steps_of_every_length,
     steps_on_every_path,
 )
 from fmha_serve.models.calibration import calibrate
@@ -52,7 +51,6 @@ def start(deployment: Deployment) -> tuple[RoutedAttention, Runner, BatchLimits]
             "Measuring the largest step", "lower --max_num_tokens, --max_batch_size or --max_seq_len"
         ):
             cache.allocate(cache.page_size, scales=model.kv_scales)
-            _run(runner, steps_of_every_length(limits, cache.page_size))
             free_bytes = _free_bytes_at_peak(runner, largest_steps(limits, cache.page_size))
     with _stage("Allocating the KV cache and warming up", "lower --free_gpu_memory_fraction"):
         reuse = deployment.settings.kv_cache_config.enable_block_reuse

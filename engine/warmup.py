@@ -35,16 +35,6 @@ def largest_steps(limits: BatchLimits, page_size: int) -> Iterator[Step]:
     yield Step(requests, [])
 
 
-def steps_of_every_length(limits: BatchLimits, page_size: int) -> Iterator[Step]:
-    """One query over ever shorter contexts. How many ways its keys are split picks the kernel that merges."""
-    context = limits.max_seq_len
-    while context > page_size:
-        request = _stand_in(context, _GREEDY, page_size, 0)
-        yield Step([], [Chunk(request, context - 1, context)])
-        yield Step([request], [])
-        context //= 2
-
-
 def steps_on_every_path(limits: BatchLimits, page_size: int) -> Iterator[Step]:
     """Short steps that reach each phase, alone and mixed, and each way of sampling."""
     for all_params in _EVERY_PATH:

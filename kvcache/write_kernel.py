@@ -6,6 +6,8 @@ It gives the same bytes as `codecs`. E4M3 is rounded in FP32 arithmetic, since S
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.target_info import cuda_capability_geq
 
 from fmha_serve.core.case import ScaleOrder
 from fmha_serve.kvcache.codecs import PEAK_LEVELS
@@ -44,6 +46,8 @@ def _write_kv(
     ROWS: tl.constexpr, LARGEST: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of one token. A program takes some rows of the keys, or of the values."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()  # the attention kernel may read its plan while this one runs
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     tokens, heads = (rows // KV_HEADS).to(tl.int64), rows % KV_HEADS
     slot = tl.load(slots + tokens, rows < num_rows, other=-1)

@@ -51,7 +51,10 @@ def run(source, inputs, num_outputs):
         if not line.strip() or line.strip().startswith(NO_DATA):
             continue
         name, *operands = re.findall(r"[\w.$]+", line)
-        if name == "mov.b32":
+        if line.endswith("}"):  # a `mov` that packs two halves
+            word, low, high = operands
+            registers[word] = registers[low] & 0xFFFF | registers[high] << 16
+        elif name == "mov.b32":
             low, high, word = operands
             registers[low], registers[high] = registers[word] & 0xFFFF, registers[word] >> 16
         else:

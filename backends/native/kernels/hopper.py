@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot
 from fmha_serve.backends.native.kernels.renamed import barrier
-from fmha_serve.backends.native.kernels.unpack import pair_order
+from fmha_serve.backends.native.kernels.unpack import as_pairs, halves, interleave, pair_order
 
 GROUP_ROWS = gl.constexpr(64)
 
@@ -32,7 +32,10 @@ def attend_on_hopper(
     """STAGES is how many packed tiles the loader keeps in flight."""
     GROUPS: gl.constexpr = ROWS // GROUP_ROWS
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
-    rings = (_make_ring(DTYPE, GROUPS, TILE, 2, G), _make_ring(DTYPE, GROUPS, TILE, 2, G))
+    rings = (
+        _make_ring(DTYPE, GROUPS, TILE, 2 + RING // 10 % 10, G),
+        _make_ring(DTYPE, GROUPS, TILE, 2 + RING // 100, G),
+    )
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     steps.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
@@ -105,7 +108,7 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         weights, _, peak = _softmax(logits, logit_scale, peak, segment, segment.first_key, GROUP, G)
         totals = gl.sum(_in_eights(weights), 1)  # summed across lanes only once, at the end
         TOTALS: gl.constexpr = totals.type.layout
-        operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
+        pairs = as_pairs(weights.to(q.dtype))
         acc = gl.zeros([GROUP_ROWS, G.HEAD_DIM], gl.float32, ACC)
 
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
@@ -113,6 +116,7 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
             if TURNS:
                 _await_turn(GROUP)
             logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
+            operand = _as_operand(pairs, q.dtype, WEIGHTS)
             acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
             if TURNS:
                 _pass_turn(GROUP)
@@ -120,14 +124,15 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
             _give_back(keys, count + 1)
             weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
             totals = totals * _by_row(decay, TOTALS) + gl.sum(_in_eights(weights), 1)
-            if RING > 2:
+            if RING % 10 > 2:
                 _take(values, count)  # returns at once, but its branch keeps the next wait below the softmax
             acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
             _give_back(values, count)
             acc *= _by_row(decay, ACC)
-            operand = gl.convert_layout(weights.to(q.dtype), WEIGHTS, assert_trivial=True)
+            pairs = as_pairs(weights.to(q.dtype))
             count += 1
 
+        operand = _as_operand(pairs, q.dtype, WEIGHTS)
         acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
         queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
         acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
@@ -179,6 +184,13 @@ def _softmax(logits, logit_scale, peak, segment, start, GROUP: gl.constexpr, G: 
     # In two steps: with one warp at work on each scheduler, a long chain of maxima would leave it idle.
     largest = gl.max(gl.max(logits.reshape(GROUP_ROWS, 4, logits.shape[1] // 4), 1), 1)
     return steps.softmax_step(logits, gl.convert_layout(largest, peak.type.layout), logit_scale, peak)
+
+
+@gluon.jit
+def _as_operand(pairs, dtype: gl.constexpr, LAYOUT: gl.constexpr):
+    """Weights go round the loop as pairs. As single halves, ptxas swaps each pair and swaps it back."""
+    even, odd = halves(pairs, dtype)
+    return gl.convert_layout(interleave(even, odd), LAYOUT, assert_trivial=True)
 
 
 @gluon.jit

@@ -42,36 +42,38 @@ def load_tiles(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr)
     RUNS: gl.constexpr = TILE // RUN
     LAYOUT: gl.constexpr = paging.row_layout([RUNS, RUN, 32], 4, 1)
     offsets = gl.arange(0, RUNS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))) * RUN
-    sides = (keys, values)
     segment = steps.first_segment(plan, G)
     pages = steps.find_pages(segment, segment.first_key + offsets, G)
     cursor = _Cursor(segment, steps.next_segment(plan, segment, G), segment.first_key, pages)
     steps.wait_for_earlier_kernels(G.OVERLAPPED)
-    count = 0  # tiles put into each ring so far
-    if G.KEY_PAIRS == 1:
-        while cursor.segment.num_tokens > 0:
-            place, cursor = _advance(cursor, offsets, plan, TILE, G)
-            for side in gl.static_range(2):
-                _copy_tile(rings[side], count, sides[side], place, RUNS)
-            count += 1
-    else:
+    # Step n loads the keys of tile n and the values of tile n - 1, the order in which they are needed.
+    earlier = paging.locate(pages, segment.end_key + offsets, segment, G)  # a tile with no keys
+    step = 0
+    found = 0  # tiles that the cursor has passed
+    if G.KEY_PAIRS > 1:
         packed = (
             paging.packed_buffers(STAGES, RUNS, RUN, G.HEAD_DIM, G.KEY_PAIRS, paging.ROW_MAJOR),
             paging.packed_buffers(STAGES, RUNS, RUN, G.HEAD_DIM, G.VALUE_PAIRS, paging.ROW_MAJOR),
         )
-        copied = 0
         for stage in gl.static_range(STAGES):
-            copied += (cursor.segment.num_tokens > 0).to(gl.int32)
+            found += (cursor.segment.num_tokens > 0).to(gl.int32)
             place, cursor = _advance(cursor, offsets, plan, TILE, G)
-            for side in gl.static_range(2):
-                paging.start_packed_copy(packed[side], stage, sides[side], place)
-                async_copy.commit_group()
-        while count < copied:
-            copied += (cursor.segment.num_tokens > 0).to(gl.int32)
-            place, cursor = _advance(cursor, offsets, plan, TILE, G)
-            for side in gl.static_range(2):
-                _unpack_tile(rings[side], count, packed[side], sides[side], place, G)
-            count += 1
+            paging.start_packed_copy(packed[0], stage, keys, place)
+            async_copy.commit_group()
+            paging.start_packed_copy(packed[1], stage, values, earlier)
+            async_copy.commit_group()
+            earlier = place
+    while step <= found:
+        found += (cursor.segment.num_tokens > 0).to(gl.int32)
+        place, cursor = _advance(cursor, offsets, plan, TILE, G)
+        if G.KEY_PAIRS > 1:
+            _unpack_tile(rings[0], step, step < found, packed[0], step % STAGES, keys, place, G)
+            _unpack_tile(rings[1], step - 1, step > 0, packed[1], step % STAGES, values, earlier, G)
+        else:
+            _copy_tile(rings[0], step, step < found, keys, place, RUNS)
+            _copy_tile(rings[1], step - 1, step > 0, values, earlier, RUNS)
+        earlier = place
+        step += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -87,37 +89,39 @@ def _advance(cursor, offsets, plan, TILE: gl.constexpr, G: gl.constexpr):
 
 
 @gluon.jit
-def _copy_tile(ring, count, side, place, RUNS: gl.constexpr):
-    slot, phase = ring_slot(ring, count)
-    mbarrier.wait(ring.drained.index(slot), phase ^ 1)
-    tile = ring.tiles.index(slot)
-    paging.start_copy(tile.reshape([RUNS, tile.shape[0] // RUNS, tile.shape[1]]), side[0], place)
-    async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
+def _copy_tile(ring, count, exists, side, place, RUNS: gl.constexpr):
+    if exists:
+        slot, phase = ring_slot(ring, count)
+        mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+        tile = ring.tiles.index(slot)
+        paging.start_copy(tile.reshape([RUNS, tile.shape[0] // RUNS, tile.shape[1]]), side[0], place)
+        async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)
 
 
 @gluon.jit
-def _unpack_tile(ring, count, packed, side, next_place, G: gl.constexpr):
+def _unpack_tile(ring, count, exists, packed, stage, side, next_place, G: gl.constexpr):
     """Unpacks the oldest packed tile into the ring, and starts to copy the one at `next_place` over it."""
     STAGES: gl.constexpr = packed[0].shape[0]
     PAIRS: gl.constexpr = G.HEAD_DIM // (2 * packed[0].shape[3])
     async_copy.wait_group(2 * STAGES - 1)
-    buffer = packed[0].index(count % STAGES)
+    buffer = packed[0].index(stage)
     # A thread takes eight channels, so that a warp's stores fall on different banks.
     LAYOUT: gl.constexpr = paging.row_layout(buffer.shape, 4, 4 // PAIRS)
     words = buffer.load(LAYOUT)
     scales = words  # only NVFP4 has any
     if PAIRS == 4:
         blocks = words.reshape(buffer.shape[0], buffer.shape[1], buffer.shape[2] // 2, 2)
-        scales = packed[1].index(count % STAGES).load(gl.SliceLayout(3, blocks.type.layout))
+        scales = packed[1].index(stage).load(gl.SliceLayout(3, blocks.type.layout))
         scales = scales[:, :, :, None].broadcast_to(blocks.shape).reshape(buffer.shape)
         scales = gl.convert_layout(scales, LAYOUT, assert_trivial=True)
-    paging.start_packed_copy(packed, count % STAGES, side, next_place)
+    paging.start_packed_copy(packed, stage, side, next_place)
     async_copy.commit_group()
 
-    slot, phase = ring_slot(ring, count)
-    mbarrier.wait(ring.drained.index(slot), phase ^ 1)
-    tile = ring.tiles.index(slot)
-    tile.store(unpack_rows(words, scales, gl.float16, PAIRS, G.HAS_FP8).reshape(tile.shape))
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(ring.filled.index(slot), count=1)
+    if exists:
+        slot, phase = ring_slot(ring, count)
+        mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+        tile = ring.tiles.index(slot)
+        tile.store(unpack_rows(words, scales, gl.float16, PAIRS, G.HAS_FP8).reshape(tile.shape))
+        fence_async_shared()
+        barrier()
+        mbarrier.arrive(ring.filled.index(slot), count=1)

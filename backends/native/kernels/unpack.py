@@ -109,6 +109,13 @@ def halves(pairs, dtype: tl.constexpr):
 
 
 @triton.jit
+def as_pairs(tile):
+    """Adjacent 16-bit floats of [row, column] as pairs."""
+    low, high = tile.to(tl.int16, bitcast=True).reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1)
+
+
+@triton.jit
 def interleave(even, odd):
     both = tl.join(even, odd)
     return both.reshape(both.shape[:-2] + [2 * both.shape[-2]])  # noqa: RUF005 - Triton has no `*`
