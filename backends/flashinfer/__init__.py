@@ -50,6 +50,8 @@ class Xqa(FmhaLibrary):
             yield Refusal(
                 f"takes up to {self.MAX_GROUP_SIZE} query heads per KV head, not {case.layer.group_size}"
             )
+        if case.phase is Phase.VERIFY and case.kv_dtype is Dtype.BF16:
+            yield Refusal("misses the accuracy bound in verify over a bf16 cache")
 
     def rounds_queries(self, case: AttentionCase) -> bool:
         """Its Hopper FP8 kernel does. Verify leaves that kernel for small groups, windows and sinks."""

@@ -91,7 +91,7 @@ class NativeKernel:
             self._merge(
                 results,
                 plan.num_merges,
-                MergeTiling(*self._own.tiling.merge or choose_merge(plan.likely_parts)),
+                choose_merge(plan.likely_parts),
             )
 
     def _merge(self, results: Results, num_merges: int, tiling: MergeTiling) -> None:
@@ -150,8 +150,6 @@ class _Pass:
             "num_warps": tiling.warps,
             "maxnreg": tiling.max_registers,
         }
-        if tiling.kernel is KernelKind.HOPPER:
-            self._constants |= {"TURNS": tiling.turns, "RING": tiling.ring}
 
     def launch(self, launch: Launch, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> None:
         compiled = KERNELS[self.tiling.kernel][(launch.num_programs,)](

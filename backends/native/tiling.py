@@ -38,10 +38,6 @@ class Tiling:
     min_grains: int
     """A program with less work than this spends more on its start and its part than on keys."""
 
-    turns: bool = True
-    ring: int = 3
-    merge: tuple[int, int, int] | None = None
-
 
 class MergeTiling(NamedTuple):
     parts: int
@@ -98,7 +94,9 @@ def _hopper(case: AttentionCase, rows: int) -> Tiling:
 
 
 def _many_rows(case: AttentionCase, rows: int) -> Tiling:
-    tile = 32 if case.layer.head_dim > 128 else 64
+    tile = 64
+    if case.layer.head_dim > 128:  # some cards have only 99 KiB of shared memory
+        tile, rows = 32, max(min(rows, 64), next_power_of_2(case.layer.group_size))
     warps, per_sm = (8, 1) if rows >= 128 else (4, 2)
     return Tiling(KernelKind.MANY_ROWS, max(16, rows), tile, 2, warps, per_sm, None, tile, 2, 4)
 

@@ -23,6 +23,10 @@ KEY_SCALE, VALUE_SCALE = 0.017, 0.012  # near the largest value / 448, as checkp
 EXACT_QUERY_BOUNDS, FP8_QUERY_BOUNDS = (7.7e-3, 7.2e-3), (6.2e-2, 0.18)
 MAX_RELATIVE_L2 = 0.005
 
+# These round their output to BF16 before the value scale, a sink or a merge, and then once more. They keep
+# the published bounds in the cases for which those were set: the oracle's, over a BF16 cache.
+ROUND_TWICE, BF16_ROUNDING = ("flashinfer_fa2", "flashinfer_fa3", "flashinfer_xqa"), 2**-8
+
 
 @dataclass
 class Request:
@@ -31,7 +35,10 @@ class Request:
 
 
 class Deployed:
-    def __init__(self, platform, layer, kv_dtype, page_size, capacity, scales=(KEY_SCALE, VALUE_SCALE)):
+    def __init__(
+        self, platform, layer, kv_dtype, page_size, capacity, is_oracle=False, scales=(KEY_SCALE, VALUE_SCALE)
+    ):
+        self.is_published_case = is_oracle and kv_dtype is Dtype.BF16
         self.platform, self.page_size = platform, page_size
         self.layer, kv_dtype = platform.adapt(layer, kv_dtype)
         # sdpa takes the phases that the library under test does not have.
@@ -119,8 +126,11 @@ class Deployed:
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
     def bound(self, phase):
-        bounds = FP8_QUERY_BOUNDS if self.routes[phase].rounds_queries else EXACT_QUERY_BOUNDS
-        return bounds[phase is not Phase.PREFILL]
+        route, generates = self.routes[phase], phase is not Phase.PREFILL
+        if route.rounds_queries:
+            return FP8_QUERY_BOUNDS[generates]
+        rounds_twice = route.library in ROUND_TWICE and not self.is_published_case
+        return EXACT_QUERY_BOUNDS[generates] + rounds_twice * BF16_ROUNDING
 
     def check(self, phase, rows, query, out):
         rounds = self.routes[phase].rounds_queries

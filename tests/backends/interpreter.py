@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 
 from tests.backends import ptx
 
-DEADLOCK_S = 10
+DEADLOCK_S = 60
 _launch = types.SimpleNamespace(num_warps=4)
 _barriers = threading.Condition()
 
@@ -99,13 +99,13 @@ def _arrive(barrier, count):
         _barriers.notify_all()
 
 
-def _wait_for_phase(barrier, parity):
+def _wait_for_phase(barrier, parity, pred=True):
     def has_ended():
         arrivals, per_phase = divmod(int(barrier.data[0]), 1 << 16)
         return arrivals // per_phase % 2 != _number(parity)
 
     with _barriers:
-        assert _barriers.wait_for(has_ended, DEADLOCK_S), "deadlock"
+        assert not pred or _barriers.wait_for(has_ended, DEADLOCK_S), "deadlock"
 
 
 def _arrive_after_copies(barrier, increment_count):

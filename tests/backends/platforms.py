@@ -6,17 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fmha_serve.backends.native.launcher import _Pass
 from fmha_serve.backends.registry import libraries
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
 from fmha_serve.selector.rules import required_instead, rule_refusals
 from tests.backends import trtllm_gen_double
-
-
-class GpuOnCpu(Device):
-    """A described GPU whose tensors live on the CPU."""
-
-    torch_name = "cpu"
+from tests.backends.compile_only import GpuOnCpu
 
 
 def gpu_on_cpu(sm):
@@ -49,8 +45,6 @@ class Platform:
 
 
 def interpret_kernels(monkeypatch):
-    from fmha_serve.backends.native.launcher import _Pass
-
     # Few enough programs to be quick, and enough that keys are split.
     card = types.SimpleNamespace(multi_processor_count=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)

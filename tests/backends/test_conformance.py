@@ -52,11 +52,12 @@ def cases(shapes, phases=(None,), *, kv_dtypes=None, where=lambda library: True)
 
 
 @pytest.fixture
-def deploy(setup, monkeypatch):
+def deploy(setup, monkeypatch, request):
     platform, name, kv_dtype = setup
     platform.prepare(monkeypatch)
     layer, page_size, _ = SHAPES[name]
-    return lambda capacity: Deployed(platform, layer, kv_dtype, page_size, capacity)
+    is_oracle = request.node.name.startswith("test_oracle")
+    return lambda capacity: Deployed(platform, layer, kv_dtype, page_size, capacity, is_oracle)
 
 
 @pytest.fixture

@@ -9,18 +9,14 @@ import hashlib
 import os
 import signal
 import sys
-import types
 from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
-from triton.runtime.jit import JITFunction
 
 from fmha_serve.backends import probe
-from fmha_serve.backends.native.launcher import _Pass
-from fmha_serve.core.device import Device, installed_packages
+from fmha_serve.core.device import installed_packages
 from fmha_serve.engine import deployment, engine, kernel_setup, startup
 from fmha_serve.engine.runner import Runner
 from fmha_serve.kvcache.write_kernel import write_kv_fused
@@ -28,44 +24,31 @@ from fmha_serve.models import decoder, triton_ops
 from fmha_serve.models.weights import RandomWeights
 from fmha_serve.selector import attention
 from fmha_serve.server import cli
+from tests.backends.compile_only import GpuOnCpu, compile_without_running
 from tests.engine.driving import drain, greedy, random_prompts
 
 SM = int(os.environ.get("STAND_IN_SM", "90"))
 CUBIN_NAME, CUBIN = "release/fmha/one.cubin", b"machine code"
 
 
-class GpuOnCpu(Device):
-    torch_name = "cpu"
-
-
 def act_as_a_gpu():
     ctypes.CDLL(f"{os.environ['TRITON_LIBCUDA_PATH']}/libcuda.so.1")
     sys.setdlopenflags(os.RTLD_LAZY)  # that library has no functions
-    triton.runtime.driver.set_active(
-        types.SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", SM, 32),
-        )
-    )
-    run, loaded = JITFunction.run, set()
+    loaded = set()
 
-    def load_without_running(self, *args, warmup, **options):
+    def load(compiled):
         if not loaded:
             triton.runtime.driver.active.utils = CudaUtils()
-        compiled = run(self, *args, warmup=True, **options)
         if compiled not in loaded:
             CudaLauncher(compiled.src, compiled.metadata)
             loaded.add(compiled)
 
-    JITFunction.run = load_without_running
-    torch.cuda.get_device_properties = lambda: types.SimpleNamespace(multi_processor_count=132)
+    compile_without_running(SM, load)
     deployment.detect_device = lambda: GpuOnCpu(SM, installed_packages())
     decoder._ops_for = lambda device: triton_ops
     decoder.Decoder.logits = lambda self, hidden: torch.zeros(len(hidden), 256)
-    attention.write_kv = probe.write_kv = write_kv_fused
+    attention.write_kv = write_kv_fused
     probe.Probe.error = lambda self, out: 0.0
-    _Pass._fit_to = lambda self, compiled: None
     startup._free_bytes_at_peak = lambda runner, steps: startup._run(runner, steps) or 2**28
 
 

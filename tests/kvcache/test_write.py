@@ -1,9 +1,5 @@
 """The write path, in torch and in Triton, against the formats' definitions."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -106,25 +102,3 @@ def test_the_kernel_writes_the_same_bytes_and_skips_padding(layout):
             if tensor is not None:
                 assert torch.equal(tensor.cpu(), expected_tensor)
                 assert not tensor[0].any()
-
-
-COMPILE = """
-import sys
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from fmha_serve.kvcache.write_kernel import _write_kv
-
-source, pool = ("*bf16", "i32", "fp32"), ("*u8", "*u8")
-types = dict(keys=source, values=source, key_pool=pool, value_pool=pool, slots="*i64", num_rows="i32")
-constants = dict(KV_HEADS=8, HEAD_DIM=128, BLOCK_DIM=128, PAGE=32, ROWS=8, LARGEST=3e38, INTERLEAVED=True)
-kernel = ASTSource(_write_kv, types | dict.fromkeys(constants, "constexpr"), constants)
-assert triton.compile(kernel, target=GPUTarget("cuda", int(sys.argv[1]), 32)).asm["cubin"]
-"""
-
-
-@pytest.mark.parametrize("sm", ["80", "90"])
-def test_the_nvfp4_kernel_compiles(sm):
-    subprocess.run(
-        [sys.executable, "-c", COMPILE, sm], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True
-    )

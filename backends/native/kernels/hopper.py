@@ -22,20 +22,18 @@ from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.unpack import as_pairs, halves, interleave, pair_order
 
 GROUP_ROWS = gl.constexpr(64)
+SLOTS = gl.constexpr(2)
 
 
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
 def attend_on_hopper(
     query, keys, values, results, tables, entries_at, segments_at, query_stride, logit_scale, out_scale,
-    G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr,
+    G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """STAGES is how many packed tiles the loader keeps in flight."""
     GROUPS: gl.constexpr = ROWS // GROUP_ROWS
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
-    rings = (
-        _make_ring(DTYPE, GROUPS, TILE, 2 + RING // 10 % 10, G),
-        _make_ring(DTYPE, GROUPS, TILE, 2 + RING // 100, G),
-    )
+    rings = (_make_ring(DTYPE, GROUPS, TILE, G), _make_ring(DTYPE, GROUPS, TILE, G))
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     steps.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
@@ -43,7 +41,7 @@ def attend_on_hopper(
         gl.warp_specialize(
             [
                 (load_tiles, (rings, keys, values, plan, G, STAGES)),
-                (_multiply, (rings, work, G, 0, False, RING)),
+                (_multiply, (rings, work, G, 0, False)),
             ],
             [4],
             [248],
@@ -54,8 +52,8 @@ def attend_on_hopper(
         gl.warp_specialize(
             [
                 (load_tiles, (rings, keys, values, plan, G, STAGES)),
-                (_multiply, (rings, work, G, 0, TURNS, RING)),
-                (_multiply, (rings, work, G, 1, TURNS, RING)),
+                (_multiply, (rings, work, G, 0, True)),
+                (_multiply, (rings, work, G, 1, True)),
             ],
             [4, 4],
             [REGISTERS, REGISTERS],
@@ -63,9 +61,7 @@ def attend_on_hopper(
 
 
 @gluon.jit
-def _make_ring(
-    DTYPE: gl.constexpr, GROUPS: gl.constexpr, TILE: gl.constexpr, SLOTS: gl.constexpr, G: gl.constexpr
-):
+def _make_ring(DTYPE: gl.constexpr, GROUPS: gl.constexpr, TILE: gl.constexpr, G: gl.constexpr):
     tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
@@ -77,7 +73,7 @@ def _make_ring(
 
 
 @gluon.jit
-def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr, RING: gl.constexpr):
+def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr):
     keys, values = rings
     query, results, plan, query_stride, logit_scale, out_scale = work
     TILE: gl.constexpr = keys.tiles.shape[1]
@@ -95,14 +91,9 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
     rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
     queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
     count = 0  # tiles taken from each ring so far
+    logits = warpgroup_mma_wait(0, deps=[_start_segment(queries, q, keys, count, segment, no_logits, G)])
     while segment.num_tokens > 0:
-        q.store(steps.as_operand(queries, G))
-        fence_async_shared()
-        barrier()
-        k = _take(keys, count).permute((1, 0))
-        logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
         following = steps.next_segment(plan, segment, G)
-        logits = warpgroup_mma_wait(0, deps=[logits])
         _give_back(keys, count)
         peak = gl.full([GROUP_ROWS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(1, LOGITS))
         weights, _, peak = _softmax(logits, logit_scale, peak, segment, segment.first_key, GROUP, G)
@@ -124,8 +115,7 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
             _give_back(keys, count + 1)
             weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
             totals = totals * _by_row(decay, TOTALS) + gl.sum(_in_eights(weights), 1)
-            if RING % 10 > 2:
-                _take(values, count)  # returns at once, but its branch keeps the next wait below the softmax
+            _take(values, count)  # returns at once, but its branch stops ptxas from hoisting the next wait
             acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
             _give_back(values, count)
             acc *= _by_row(decay, ACC)
@@ -138,8 +128,27 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
         _give_back(values, count)
         count += 1
-        _store(acc * out_scale, peak, gl.sum(totals, 1), q, results, segment, GROUP, GLOBAL, G)
+        outputs = _finish_segment(
+            acc, peak, gl.sum(totals, 1), out_scale, q, results, segment, GROUP, GLOBAL, G
+        )
+        # The stores follow the next segment's fence, which would wait for them, and overlap its product.
+        logits = _start_segment(queries, q, keys, count, following, no_logits, G)
+        steps.store_outputs(outputs, results, _whole_rows(segment, rows, G), dims, G)
+        logits = warpgroup_mma_wait(0, deps=[logits])
         segment = following
+
+
+@gluon.jit
+def _start_segment(queries, buffer, keys, count, segment, no_logits, G: gl.constexpr):
+    """Starts the first tile's product. After the last segment there is no tile, and the result is unused."""
+    buffer.store(steps.as_operand(queries, G))
+    fence_async_shared()
+    barrier()
+    slot, phase = ring_slot(keys, count)
+    mbarrier.wait(keys.filled.index(slot), phase, pred=segment.num_tokens > 0)
+    return warpgroup_mma(
+        buffer, keys.tiles.index(slot).permute((1, 0)), no_logits, use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
@@ -205,26 +214,29 @@ def _by_row(numbers, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _store(
-    acc, peak, total, buffer, results, segment, GROUP: gl.constexpr, GLOBAL: gl.constexpr, G: gl.constexpr
-):
-    """Outputs pass through `buffer`, whose queries are spent, so that threads store whole sectors."""
+def _whole_rows(segment, rows, G: gl.constexpr):
+    """As `steps.rows_of`, with no real rows if the segment gives only a part."""
+    tokens, heads, real = steps.rows_of(segment, rows, G)
+    return tokens, heads, real & (segment.part < 0)
+
+
+@gluon.jit
+def _finish_segment(
+    acc, peak, total, out_scale, buffer, results, segment,
+    GROUP: gl.constexpr, GLOBAL: gl.constexpr, G: gl.constexpr
+):  # fmt: skip
+    """Stores a part, or else gives the outputs. Those pass through `buffer`, whose queries are spent,
+    into a layout in which threads store whole sectors."""
     ACC: gl.constexpr = acc.type.layout
+    OUT: gl.constexpr = results.out.dtype.element_ty
     rows, dims = _indices(GROUP, G.HEAD_DIM, ACC)
     peak = gl.convert_layout(peak, rows.type.layout, assert_trivial=True)
     total = gl.convert_layout(total, rows.type.layout, assert_trivial=True)
-    where = steps.rows_of(segment, rows, G)
-    if segment.part < 0:
-        OUT: gl.constexpr = results.out.dtype.element_ty
-        buffer.store(
-            steps.normalise(acc, peak, total, results, where, G).to(OUT).to(buffer.dtype, bitcast=True)
-        )
-        outputs = pair_order(buffer.load(GLOBAL), G.VALUE_PAIRS, True).to(OUT, bitcast=True)
-        out_rows, out_dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
-        outputs = gl.convert_layout(outputs, GLOBAL, assert_trivial=True)
-        steps.store_outputs(outputs, results, steps.rows_of(segment, out_rows, G), out_dims, G)
-    else:
-        channels = (
-            dims & -8 | (dims & 7) >> 1 | (dims & 1) << 2 if G.VALUE_PAIRS == 4 else dims
-        )  # undoes `pair_order`
-        steps.store_part(acc, peak, total, results, segment, rows, channels, G)
+    if segment.part >= 0:
+        if G.VALUE_PAIRS == 4:
+            dims = dims & -8 | (dims & 7) >> 1 | (dims & 1) << 2  # undoes `pair_order`
+        steps.store_part(acc * out_scale, peak, total, results, segment, rows, dims, G)
+    outputs = steps.normalise(acc, peak, total, results, _whole_rows(segment, rows, G), G, out_scale)
+    buffer.store(outputs.to(OUT).to(buffer.dtype, bitcast=True))
+    outputs = pair_order(buffer.load(GLOBAL), G.VALUE_PAIRS, True).to(OUT, bitcast=True)
+    return gl.convert_layout(outputs, GLOBAL, assert_trivial=True)

@@ -178,7 +178,7 @@ def store_part(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
 
 
 @triton.jit
-def normalise(acc, peak, total, results, where, G: tl.constexpr):
+def normalise(acc, peak, total, results, where, G: tl.constexpr, scale=1.0):
     """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics."""
     tokens, heads, real = where
     share = 1.0
@@ -191,7 +191,7 @@ def normalise(acc, peak, total, results, where, G: tl.constexpr):
         stats = results.stats + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * 2
         tl.store(stats, peak / _LOG2_E, real)
         tl.store(stats + 1, total, real)
-    return acc * (share / tl.where(real, total, 1.0))[:, None]
+    return acc * (scale * share / tl.where(real, total, 1.0))[:, None]
 
 
 @triton.jit

@@ -1,0 +1,57 @@
+"""`python -m tests.backends.compile_only SM CASE...` compiles kernels for a GPU that is not there.
+
+A case is `HEAD_DIM:KV_DTYPE`. It prints each kernel's name and the shared memory that it takes.
+"""
+
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fmha_serve.backends import probe
+from fmha_serve.backends.native.launcher import NativeKernel, _Pass
+from fmha_serve.core.batch import BatchLimits
+from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.device import Device
+from fmha_serve.core.routes import Route
+from fmha_serve.kvcache.write_kernel import write_kv_fused
+
+
+class GpuOnCpu(Device):
+    """A described GPU whose tensors live on the CPU."""
+
+    torch_name = "cpu"
+
+
+def compile_without_running(sm, on_compiled):
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", sm, 32),
+        )
+    )
+    run = JITFunction.run
+    JITFunction.run = lambda self, *args, warmup, **options: on_compiled(
+        run(self, *args, warmup=True, **options)
+    )
+    torch.cuda.get_device_properties = lambda: types.SimpleNamespace(multi_processor_count=132)
+    _Pass._fit_to = lambda self, compiled: None
+    probe.write_kv = write_kv_fused
+
+
+if __name__ == "__main__":
+    sm = int(sys.argv[1])
+    compile_without_running(sm, lambda compiled: print(compiled.name, compiled.metadata.shared))
+    for head_dim, kv_dtype in (text.split(":") for text in sys.argv[2:]):
+        for phase, new in zip(Phase, (1, 1, 4), strict=True):
+            case = AttentionCase(
+                LayerSpec(16, 2, int(head_dim)), phase, 32, Dtype(kv_dtype), GpuOnCpu(sm), new
+            )
+            problem = probe.Probe(Route(case, (0,), "native"), [(40, new)])
+            kernel = NativeKernel(case, BatchLimits(4, 64, 512))
+            kernel.plan(problem.batch)
+            problem.run(kernel)
