@@ -7,6 +7,8 @@ from functools import partial
 from statistics import median
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
@@ -15,14 +17,18 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.routes import Route
 from fmha_serve.kvcache.layout import bytes_per_token
+from fmha_serve.kvcache.pools import PagedTensor
 from fmha_serve.kvcache.sharing import with_shared_runs
 from fmha_serve.selector.cells import Cell
+
+CUDNN = "cudnn_without_cache"
 
 MIN_ROTATED_BYTES = 200 << 20
 """Calls take turns among this much cache, four times an H100's L2, as the layers of a model would."""
 
 MAX_ROTATED_BYTES = 8 << 30
 MIN_CALLS, MAX_LAYERS = 4, 64
+MAX_CAPTURE_S = 0.05
 REPLAYS = 15
 SLOW_REPLAY_S = 0.02
 """Beyond this, three replays are enough."""
@@ -46,12 +52,6 @@ def measure(
     cell: Cell, case: AttentionCase, names: Sequence[str]
 ) -> tuple[list[Measurement], dict[str, str]]:
     """Times libraries that accept the case, on the same inputs. Also gives why any of them failed."""
-    stored_bytes = sum(map(sum, cell.requests)) * bytes_per_token(case.layer, case.kv_dtype)
-    num_layers = min(
-        -(-MIN_ROTATED_BYTES // cache_bytes(cell, case)),
-        MAX_LAYERS,
-        max(1, MAX_ROTATED_BYTES // stored_bytes),
-    )
     limits = BatchLimits(
         len(cell.requests), sum(new for _, new in cell.requests), max(map(sum, cell.requests))
     )
@@ -64,7 +64,7 @@ def measure(
             probes[order] = Probe(
                 Route(case, (), name, scale_order=order),
                 cell.requests,
-                num_layers=num_layers if case.device.is_gpu else 1,
+                num_layers=_num_layers(cell, case),
                 graphed=case.phase is not Phase.PREFILL,
                 shared_len=cell.shared_len,
                 scales=(1.0, 1.0),
@@ -86,6 +86,48 @@ def _measure_one(name: str, case: AttentionCase, probe: Probe, limits: BatchLimi
     return Measurement(name, probe_time_us(probe, kernel), error, library.rounds_queries(case))
 
 
+def measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement | None:
+    """The fastest peer for equal fresh prompts. It reads dense tensors, not a cache, so it is no route."""
+    lengths = set(cell.requests)
+    if (
+        not case.device.is_gpu
+        or case.kv_dtype is not case.layer.dtype
+        or case.layer.window
+        or len(lengths) > 1
+    ):
+        return None
+    if (
+        cell.phase is not Phase.PREFILL
+        or cell.requests[0][0]
+        or case.layer.head_dim > 128
+        or case.layer.head_dim % 8
+    ):
+        return None
+    probe = Probe(Route(case, (), CUDNN), cell.requests, num_layers=_num_layers(cell, case))
+    page_ids, count, length = (
+        torch.from_numpy(probe.batch.page_ids).cuda(),
+        len(cell.requests),
+        cell.requests[0][1],
+    )
+    query = probe.query.unflatten(0, (count, length)).transpose(1, 2)
+
+    def dense(side: PagedTensor) -> torch.Tensor:
+        tokens: torch.Tensor = side.read(page_ids, query.dtype).unflatten(1, (count, -1))
+        return tokens[:, :, :length].transpose(0, 1).contiguous()
+
+    attend = partial(scaled_dot_product_attention, query, is_causal=True, enable_gqa=True)
+    calls = [partial(attend, dense(pages.keys), dense(pages.values)) for pages in probe.layers.values()]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        error = probe.error(calls[0]().transpose(1, 2).flatten(0, 1))
+        return Measurement(CUDNN, time_us(calls), error)
+
+
+def _num_layers(cell: Cell, case: AttentionCase) -> int:
+    stored_bytes = sum(map(sum, cell.requests)) * bytes_per_token(case.layer, case.kv_dtype)
+    wanted = -(-MIN_ROTATED_BYTES // cache_bytes(cell, case)) if case.device.is_gpu else 1
+    return min(wanted, MAX_LAYERS, max(1, MAX_ROTATED_BYTES // stored_bytes))
+
+
 def probe_time_us(probe: Probe, kernel: Kernel) -> float:
     out = torch.empty_like(probe.query, memory_format=torch.contiguous_format)
     calls = [partial(kernel.run, probe.query, pages, out, probe.sinks) for pages in probe.layers.values()]
@@ -95,6 +137,8 @@ def probe_time_us(probe: Probe, kernel: Kernel) -> float:
 def time_us(calls: Sequence[Callable[[], object]], *, on_gpu: bool = True) -> float:
     """The time of one call, when the calls take turns."""
     turns = list(calls) * -(-MIN_CALLS // len(calls))
+    # A library that loops over requests on the host takes few turns, which can only favour it.
+    turns = turns[: max(1, int(MAX_CAPTURE_S / _host_timer(calls[0])()))]
 
     def run_all() -> None:
         for call in turns:
@@ -122,7 +166,7 @@ def _graph_timer(work: Callable[[], None]) -> Callable[[], float]:
     return replay_s
 
 
-def _host_timer(work: Callable[[], None]) -> Callable[[], float]:
+def _host_timer(work: Callable[[], object]) -> Callable[[], float]:
     def run_s() -> float:
         started = time.perf_counter()
         work()

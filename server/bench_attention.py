@@ -60,9 +60,7 @@ def _drawer(path: Path) -> Callable[[Row, Path], None]:
     try:
         from fmha_serve.server import plot
     except ImportError as error:
-        raise ConfigError(
-            f"--plot needs matplotlib ({error}).\nFix: pip install 'fmha-serve[plot]'"
-        ) from error
+        raise ConfigError(f"--plot needs matplotlib ({error}).\nFix: pip install matplotlib") from error
     if path.suffix.lower().removeprefix(".") not in plot.FILE_TYPES:
         raise ConfigError(f"--plot {path}: end the name with .png, .svg or .pdf.")
     return plot.draw
@@ -96,7 +94,7 @@ def _cells(args: argparse.Namespace) -> list[Cell]:
 
 
 def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector, names: list[str]) -> Row:
-    from fmha_serve.selector.measure import cache_bytes, measure
+    from fmha_serve.selector.measure import cache_bytes, measure, measure_cudnn
 
     case = cell.case(kv_dtype, device)
     try:
@@ -105,6 +103,8 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
         selected = None
     refused = {name: [str(refusal) for refusal in libraries()[name].refusals(case)] for name in names}
     results, failures = measure(cell, case, [name for name in names if not refused[name]])
+    if peer := measure_cudnn(cell, case):
+        results.append(peer)
     measured = [
         asdict(result)
         | {

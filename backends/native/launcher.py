@@ -40,10 +40,10 @@ PAIRS_PER_WORD = {Dtype.FP8: 2, Dtype.NVFP4: 4}
 
 
 class NativeKernel:
-    def __init__(self, case: AttentionCase, limits: BatchLimits, tiling: Tiling | None = None) -> None:
+    def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
         layer, device = case.layer, case.device.torch_name
         self._layer = layer
-        self._own = _Pass(case, tiling or choose_tiling(case), is_shared=False)
+        self._own = _Pass(case, choose_tiling(case), is_shared=False)
         self._shared = None
         if sharing_rule(case):
             self._shared = _Pass(case, choose_tiling(replace(case, phase=Phase.PREFILL)), is_shared=True)

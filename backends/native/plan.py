@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fmha_serve.backends.native.schedule import Division, Schedule, schedule_blocks
 from fmha_serve.core.batch import Batch, Ints, SharedRun, spread, starts_of
@@ -53,6 +54,8 @@ class _Pass(NamedTuple):
     first_keys: Ints
     end_keys: Ints
     division: Division
+    max_entries: int
+    max_blocks: int
 
     def schedule(self) -> Schedule:
         return schedule_blocks(-((self.first_keys - self.end_keys) // self.division.grain), self.division)
@@ -81,48 +84,53 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
     if shared and runs is not None:
         passes.append(_shared_pass(batch, runs, shared))
     schedules = [one.schedule() for one in passes]
+    first_parts, parts_of_token = _number_parts(passes, schedules)
 
-    # A token's parts lie together, in the order of its entries.
-    tokens = np.concatenate([one.tokens for one in passes])
-    parts = np.concatenate(
-        [np.repeat(s.pieces_of_block, one.num_tokens) for one, s in zip(passes, schedules, strict=True)]
-    )
-    parts_of_token = np.bincount(tokens, parts).astype(np.int32)
     is_split = parts_of_token > 1
-    order = np.argsort(tokens, kind="stable")
-    first_parts = np.empty_like(tokens)
-    first_parts[order] = starts_of((parts * is_split[tokens])[order])[:-1]
-
     split = np.flatnonzero(is_split)
     num_merges, likely_parts = len(split), int(parts_of_token.max())
     if batch.graphed:
         likely_parts = sum(one.division.likely_pieces(batch.num_tokens) for one in passes)
-        num_merges = (
-            batch.num_tokens
-            if runs is not None
-            else min(batch.num_tokens, own.max_cuts * own.tokens_per_block)
-        )
+        can_be_split = own.max_cuts * own.tokens_per_block if runs is None else batch.num_tokens
+        num_merges = min(batch.num_tokens, can_be_split)
     merges = np.zeros((num_merges, MERGE_FIELDS), np.int32)
-    merges[: len(split)] = np.stack((split, first_parts[split], parts_of_token[split]), axis=1)
+    merges[: len(split)] = np.stack((split, first_parts[0][split], parts_of_token[split]), axis=1)
 
-    max_entries = [batch.num_tokens, MAX_LEVELS * batch.num_tokens]
-    max_blocks = [len(passes[0].requests), MAX_LEVELS * batch.num_tokens]
-    sizes = [_pass_size(one.division, max_entries[i], max_blocks[i]) for i, one in enumerate(passes)]
-    pages_at = merges.size + sum(sizes)
+    pages_at = merges.size + sum(_pass_size(one.division, one.max_entries, one.max_blocks) for one in passes)
     packed = np.zeros(pages_at + len(batch.page_ids), np.int32)
     packed[: merges.size], packed[pages_at:] = merges.ravel(), batch.page_ids
-    entries = np.split(np.stack((tokens, first_parts), axis=1), [batch.num_tokens])
-    launches = []
-    for i, (one, schedule) in enumerate(zip(passes, schedules, strict=True)):
-        entries_at = merges.size + sum(sizes[:i])
-        segments_at = entries_at + max_entries[i] * ENTRY_FIELDS
-        packed[entries_at : entries_at + entries[i].size] = entries[i].ravel()
-        table = packed[segments_at : entries_at + sizes[i]].reshape(-1, SEGMENT_FIELDS)
+    launches, entries_at = [], merges.size
+    for one, schedule, firsts in zip(passes, schedules, first_parts, strict=True):
+        segments_at = entries_at + one.max_entries * ENTRY_FIELDS
+        end = entries_at + _pass_size(one.division, one.max_entries, one.max_blocks)
+        packed[entries_at:segments_at].reshape(-1, ENTRY_FIELDS)[: len(firsts)] = np.stack(
+            (one.tokens, firsts), 1
+        )
+        table = packed[segments_at:end].reshape(-1, SEGMENT_FIELDS)
         num_lists = _fill_segments(
             table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
         )
         launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
+        entries_at = end
     return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges, likely_parts)
+
+
+def _number_parts(passes: Sequence[_Pass], schedules: Sequence[Schedule]) -> tuple[list[Ints], Ints]:
+    """For each pass, the first part of each entry; and how many parts each token has.
+
+    A split token's parts lie together, in the order of its entries. Other tokens take no room.
+    """
+    tokens = np.concatenate([one.tokens for one in passes])
+    parts = np.concatenate(
+        [np.repeat(it.pieces_of_block, one.num_tokens) for one, it in zip(passes, schedules, strict=True)]
+    )
+    parts_of_token = np.bincount(tokens, parts).astype(np.int32)
+    order = np.argsort(tokens, kind="stable")
+    first_parts = np.empty_like(tokens)
+    first_parts[order] = starts_of((parts * (parts_of_token[tokens] > 1))[order])[:-1]
+    return np.split(
+        first_parts, starts_of(np.array([len(one.tokens) for one in passes]))[1:-1]
+    ), parts_of_token
 
 
 def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], division: Division) -> _Pass:
@@ -135,22 +143,35 @@ def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], divis
     if window:
         # Tiles start at multiples of their size, so a row's result does not depend on how it was chunked.
         first_keys = np.maximum(first_positions + 1 - window, 0) // division.grain * division.grain
-    tokens = spread(np.array([batch.num_tokens]))[1]
+    tokens = np.arange(batch.num_tokens, dtype=np.int32)
+    end_keys = first_positions + num_tokens
     return _Pass(
-        tokens, requests, num_tokens, first_positions, first_keys, first_positions + num_tokens, division
+        tokens,
+        requests,
+        num_tokens,
+        first_positions,
+        first_keys,
+        end_keys,
+        division,
+        len(tokens),
+        len(requests),
     )
 
 
 def _shared_pass(batch: Batch, runs: Sequence[SharedRun], division: Division) -> _Pass:
     """Every row sees every key of its run, as if it stood at the last of them."""
-    members = np.concatenate([np.zeros(0, np.int32), *(run.requests for run in runs)])
+    members: Ints = np.concatenate([np.zeros(0, np.int32), *(run.requests for run in runs)])
     query_len = int(batch.query_lens[0])
-    tokens = (batch.query_starts[members, None] + np.arange(query_len, dtype=np.int32)).ravel()
+    owners, places = spread(np.full(len(members), query_len))
+    tokens = batch.query_starts[members[owners]] + places
     facts = [(len(run.requests), run.requests[0], run.first_page, run.end_page) for run in runs]
     sizes, readers, first_pages, end_pages = np.array(facts, np.int32).reshape(-1, 4).T
     owners, _, num_tokens = _blocks_of(sizes * query_len, division.tokens_per_block)
     first_keys, end_keys = first_pages[owners] * batch.page_size, end_pages[owners] * batch.page_size
-    return _Pass(tokens, readers[owners], num_tokens, end_keys - 1, first_keys, end_keys, division)
+    most = MAX_LEVELS * batch.num_tokens
+    return _Pass(
+        tokens, readers[owners], num_tokens, end_keys - 1, first_keys, end_keys, division, most, most
+    )
 
 
 def _blocks_of(lengths: Ints, tokens_per_block: int) -> tuple[Ints, Ints, Ints]:
@@ -161,7 +182,7 @@ def _blocks_of(lengths: Ints, tokens_per_block: int) -> tuple[Ints, Ints, Ints]:
 
 
 def _fill_segments(
-    table: Ints, one: _Pass, schedule: Schedule, is_split: np.ndarray, pages_at: Ints, graphed: bool
+    table: Ints, one: _Pass, schedule: Schedule, is_split: NDArray[np.bool_], pages_at: Ints, graphed: bool
 ) -> int:
     """Writes the pass's linked lists, and gives how many there are."""
     division, blocks = one.division, schedule.blocks

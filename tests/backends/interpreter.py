@@ -10,7 +10,6 @@ import sys
 import threading
 import types
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import triton
@@ -101,6 +100,7 @@ def _arrive(barrier, count):
 
 def _wait_for_phase(barrier, parity, pred=True):
     def has_ended():
+        assert not _launch.failures, "another warpgroup failed"
         arrivals, per_phase = divmod(int(barrier.data[0]), 1 << 16)
         return arrivals // per_phase % 2 != _number(parity)
 
@@ -137,9 +137,23 @@ def _warpgroup_mma_wait(outstanding, deps):
 
 
 def _warp_specialize(partitions, *_):
-    with ThreadPoolExecutor(len(partitions)) as pool:
-        for running in [pool.submit(function, *arguments) for function, arguments in partitions]:
-            running.result()
+    _launch.failures = []
+
+    def run(function, arguments):
+        try:
+            function(*arguments)
+        except Exception as error:
+            with _barriers:  # the others would wait for this one until the deadline
+                _launch.failures.append(error)
+                _barriers.notify_all()
+
+    threads = [threading.Thread(target=run, args=partition) for partition in partitions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if _launch.failures:
+        raise _launch.failures[0]
 
 
 def _inline_asm(source, constraints, arguments, dtype, is_pure, pack):
@@ -234,6 +248,13 @@ def install():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", _number)
 
+    def splat_keeping_dtype(self, block_type, scalar):
+        """The interpreter's own turns the result of a comparison back into the type that was compared."""
+        return interpreter.TensorHandle(
+            np.full(block_type.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype
+        )
+
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_dtype
     interpreter.GridExecutor.__call__ = launch_once_patched
     interpreter._patch_lang_tensor = patch_tensor_for_numpy_2_4
     # Triton patches its whole language again for each call of a helper, which takes most of the time.

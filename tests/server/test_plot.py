@@ -65,7 +65,7 @@ def test_a_missing_matplotlib_is_reported_before_measuring(tmp_path, capsys, mon
     monkeypatch.delitem(sys.modules, "fmha_serve.server.plot")
     monkeypatch.delattr(fmha_serve.server, "plot")
     outcome = run_cli(capsys, *TINY, "--plot", tmp_path / "a.png")
-    assert (outcome.status, outcome.out) == (2, "") and "pip install 'fmha-serve[plot]'" in outcome.err
+    assert (outcome.status, outcome.out) == (2, "") and "pip install matplotlib" in outcome.err
 
 
 @pytest.mark.parametrize("block_size", ceiling.BLOCK_SIZES)

@@ -1,0 +1,115 @@
+"""The host plan of the native kernels, read back the way that the kernels read it."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fmha_serve.backends.native.plan import max_parts, max_plan_size, plan_batch
+from fmha_serve.backends.native.schedule import Division
+from fmha_serve.core.batch import Batch
+from fmha_serve.core.case import Phase
+from fmha_serve.kvcache.sharing import SharingRule, with_shared_runs
+
+PAGE, KV_HEADS = 16, 3
+DECODE = Division(1, PAGE, KV_HEADS, True, 60, 45, 8, 6)
+SHARED = Division(5, 64, KV_HEADS, True, 12, 12, 2, 1)
+PREFILL = replace(SHARED, heads_abreast=False)
+
+
+def batch_of(phase, requests, prefixes=(), pad_to=None):
+    """Requests as (cached, new). Those with the same number in `prefixes` share their cached pages."""
+    pages = []
+    for number, (cached, new) in enumerate(requests):
+        shared = cached // PAGE if prefixes and prefixes[number] else 0
+        own = range(100_000 * (number + 5), 100_000 * (number + 5) + -(-(cached + new) // PAGE) - shared)
+        pages.append([*(100_000 * prefixes[number] + page for page in range(shared)), *own])
+    return Batch.of(phase, PAGE, [new for _, new in requests], list(map(sum, requests)), pages, pad_to)
+
+
+def segments_of(plan, launch, division):
+    """Each program's segments, as (entries, first key, end key, KV head, part, pages)."""
+    for program in range(launch.num_programs):
+        walked, number = [], program // division.programs_per_list
+        while (fields := plan.packed[launch.segments_at + 9 * number :][:9])[1]:
+            entry, count, _, pages_at, first_key, end_key, head, part, number = fields
+            entries = plan.packed[launch.entries_at + 2 * entry :][: 2 * count].reshape(-1, 2)
+            head += program % division.programs_per_list
+            walked.append((entries, first_key, end_key, head, part, plan.packed[pages_at:]))
+        yield walked
+
+
+def check(batch, window, own, shared):
+    plan = plan_batch(batch, window, own, shared)
+    assert len(plan.packed) <= max_plan_size(own, shared, batch.num_tokens, len(batch.page_ids))
+    owner = np.repeat(np.arange(batch.num_requests), batch.query_lens)
+    ranges, parts = defaultdict(list), defaultdict(list)
+    for launch, division in ((plan.own, own), (plan.shared, shared)):
+        for walked in segments_of(plan, launch, division) if launch else ():
+            for entries, first_key, end_key, head, part, pages in walked:
+                reached = slice(first_key // PAGE, -(-end_key // PAGE))
+                for token, first_part in entries:
+                    assert (
+                        pages[reached] == batch.page_ids[batch.page_starts[owner[token]] :][reached]
+                    ).all()
+                    ranges[token, head].append((first_key, end_key))
+                    parts[token, head].append(first_part + part if part >= 0 else None)
+    merges = {
+        token: range(first, first + n)
+        for token, first, n in plan.packed[: 3 * plan.num_merges].reshape(-1, 3)
+        if n
+    }
+    taken = [part for numbers in merges.values() for part in numbers]
+    assert len(set(taken)) == len(taken) and max(taken, default=-1) < max_parts(own, shared, batch.num_tokens)
+    for token, position in enumerate(batch.positions):
+        for head in range(KV_HEADS):
+            firsts, ends = zip(*sorted(ranges[token, head]), strict=True)
+            assert firsts[1:] == ends[:-1], "keys are read twice, or not at all"
+            assert firsts[0] <= max(0, position + 1 - (window or position + 1)) and ends[-1] > position
+            assert sorted(parts[token, head]) == list(merges.get(token, [None]))
+    return plan
+
+
+lengths = st.one_of(st.integers(0, 70), st.integers(0, 9000))
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(lengths, st.integers(1, 60)), min_size=1, max_size=6), st.sampled_from([None, 7, 300])
+)
+def test_prefill_covers_each_visible_key_once(requests, window):
+    check(batch_of(Phase.PREFILL, requests), window, PREFILL, None)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(lengths, st.integers(0, 2)), min_size=1, max_size=24),
+    st.sampled_from([1, 4]),
+    st.booleans(),
+)
+def test_a_graphed_batch_covers_each_key_once_with_the_launches_that_were_captured(requests, new, shares):
+    own = replace(DECODE, tokens_per_block=new)
+    batch = batch_of(
+        Phase.VERIFY, [(cached, new) for cached, _ in requests], [group for _, group in requests], 24
+    )
+    captured = batch_of(Phase.VERIFY, [(0, new)], pad_to=24)
+    if shares:
+        captured = replace(captured, shared_runs=())
+        batch = with_shared_runs(replace(batch, shared_runs=()), SharingRule(2, PAGE, 0))
+    plan, expected = check(batch, None, own, SHARED), plan_batch(captured, None, own, SHARED)
+    assert replace(plan, packed=None) == replace(expected, packed=None)
+
+
+def test_one_long_request_among_short_ones_is_shared_evenly():
+    plan = plan_batch(
+        batch_of(Phase.DECODE, [(131_071, 1)] + [(199, 1)] * 255, pad_to=256), None, DECODE, None
+    )
+    shares = [
+        sum(-((first - end) // PAGE) + DECODE.segment_cost for _, first, end, *_ in walked)
+        for walked in segments_of(plan, plan.own, DECODE)
+        if walked
+    ]
+    assert len(shares) == DECODE.resident_programs
+    assert max(shares) - min(shares) <= 2 * DECODE.segment_cost + 1  # a cut at either end may start a segment

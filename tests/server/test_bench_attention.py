@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from fmha_serve.core.case import LayerSpec, Phase
+from fmha_serve.selector.cells import Cell, random_cells
+from fmha_serve.server.cli import main
+
+LAYER = LayerSpec(4, 2, 16)
+
+
+@pytest.mark.parametrize(
+    ("text", "phase", "requests", "keys_read"),
+    [
+        ("2x1k", Phase.DECODE, [(1023, 1)] * 2, 2048),
+        ("1x40,2x9:q4", Phase.VERIFY, [(36, 4), (5, 4), (5, 4)], 58),
+        ("2x0+5,1x7+3", Phase.PREFILL, [(0, 5), (0, 5), (7, 3)], 20),
+        ("3x10:shared64", Phase.DECODE, [(73, 1)] * 3, 94),
+    ],
+)
+def test_a_cell_means_what_its_text_says(text, phase, requests, keys_read):
+    cell = Cell.parse(text, LAYER, 16)
+    assert (cell.phase, list(cell.requests), cell.keys_read) == (phase, requests, keys_read)
+
+
+@pytest.mark.parametrize("window", [None, 1, 6, 9, 50])
+def test_flops_count_the_pairs_that_are_visible(window):
+    cell = Cell.parse("1x7+5,1x0+12", LayerSpec(4, 2, 16, window=window), 16)
+    pairs = sum(min(position + 1, window or 99) for position in [*range(7, 12), *range(12)])
+    assert cell.flops == 4 * pairs * 4 * 16
+
+
+def test_random_cells_repeat_for_a_seed_and_reach_every_phase():
+    cells = random_cells(32, seed=2)
+    assert cells == random_cells(32, seed=2) != random_cells(32, seed=3)
+    assert {cell.phase for cell in cells} == set(Phase)
+
+
+def test_it_reports_time_bandwidth_and_error_for_the_selected_route(tmp_path, capsys):
+    flags = [
+        "--heads",
+        "6/2",
+        "--head_size",
+        "48",
+        "--window",
+        "20",
+        "--kv_dtype",
+        "nvfp4",
+        "--library",
+        "sdpa",
+    ]
+    assert main(["bench", "attention", "2x100", "1x30+9", *flags, "--json", str(tmp_path / "out.json")]) == 0
+    decode, prefill = json.loads((tmp_path / "out.json").read_text())["results"]
+    (result,) = decode["libraries"]
+    assert (decode["phase"], prefill["phase"], result["library"]) == ("decode", "prefill", "sdpa")
+    assert 0 < result["error"] < 0.005
+    assert result["tb_per_s"] * result["time_us"] * 1e6 == pytest.approx(2 * 20 * 2 * 2 * 48 * 4.5 / 8)
+    assert f"{result['time_us']:.1f} µs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["16x"], "not a cell"),
+        (["0x8k"], "no new token"),
+        (["1x3:q4"], "too few keys"),
+        (["1x8,1x0+4"], "mixes phases"),
+        (["1x8", "--heads", "7/2"], "divides"),
+        (["--head_size", "64"], "Name a cell"),
+    ],
+)
+def test_a_bad_shape_is_one_message(words, cause, capsys):
+    assert main(["bench", "attention", *words]) == 2
+    assert cause in capsys.readouterr().err
