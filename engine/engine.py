@@ -66,13 +66,22 @@ class Engine:
             self._scheduler.end(request)
 
     def step(self) -> list[StepOutput]:
-        """Launches a step, and gives the outputs of the one before. There may be none."""
-        step = self._scheduler.schedule()
-        with self._using_kernels():
-            due = self._runner.launch(step) if step else []
-        if self._overlaps:
-            due, self._in_flight = self._in_flight, due
-        return [output for picks in due for output in self._receive(picks)]
+        """Launches a step, and gives the outputs of the one before. There may be none.
+
+        If it raises, as on Ctrl-C, every request is dropped and the engine can be used again.
+        """
+        try:
+            step = self._scheduler.schedule()
+            with self._using_kernels():
+                due = self._runner.launch(step) if step else []
+            if self._overlaps:
+                due, self._in_flight = self._in_flight, due
+            return [output for picks in due for output in self._receive(picks)]
+        except BaseException:
+            # The step's pages were offered for reuse when it was scheduled, and may never be written.
+            self._in_flight = []
+            self._scheduler.clear()
+            raise
 
     @property
     def has_work(self) -> bool:

@@ -42,13 +42,18 @@ class Step:
 class Scheduler:
     def __init__(self, allocator: PageAllocator, limits: BatchLimits) -> None:
         self._allocator = allocator
-        self._max_tokens = limits.max_tokens
+        self._limits = limits
+        self._num_steps = self._num_mixed_steps = self._num_computed_tokens = self._num_preemptions = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Drops every request and every cached prefix, whatever state they were left in."""
+        self._allocator.clear()
         # There are no more seats than tokens in a step, so every running request gets at least one.
-        self._free_seats = list(range(limits.max_requests))
+        self._free_seats = list(range(self._limits.max_requests))
         self.requests: dict[int, Request] = {}
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # oldest first
         self._running: dict[Request, None] = {}  # oldest first, and all older than those that wait
-        self._num_steps = self._num_mixed_steps = self._num_computed_tokens = self._num_preemptions = 0
 
     @property
     def stats(self) -> EngineStats:
@@ -84,7 +89,7 @@ class Scheduler:
         preemptions_before = self._num_preemptions
         decodes = self._schedule_decodes()
         chunks = self._schedule_chunks(
-            self._max_tokens - len(decodes),
+            self._limits.max_tokens - len(decodes),
             # Besides the lack of room: the newest token of a request just preempted is still in flight.
             may_admit=self._num_preemptions == preemptions_before,
         )

@@ -27,8 +27,12 @@ class PageAllocator:
         self.num_pages = num_pages
         self.page_size = page_size
         self._reuse = reuse
-        self._empty = list(range(NULL_PAGE + num_pages, NULL_PAGE, -1))
-        self._holders = [0] * (num_pages + 1)
+        self.clear()
+
+    def clear(self) -> None:
+        """Makes every page empty. No earlier lease may be used again."""
+        self._empty = list(range(NULL_PAGE + self.num_pages, NULL_PAGE, -1))
+        self._holders = [0] * (self.num_pages + 1)
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # indexed, held by nobody, oldest first
@@ -73,7 +77,7 @@ class PageAllocator:
     def publish(self, lease: PageLease, tokens: Sequence[int], num_written: int) -> None:
         """Offers for reuse the full pages among the first `num_written` tokens.
 
-        Their writes must have been launched: whoever attaches them reads them in a later launch.
+        Their writes must be launched before any read of whoever attaches them, or else `clear` called.
         """
         while self._reuse and lease.num_indexed < num_written // self.page_size:
             digest, page = self._digest(lease, tokens, lease.num_indexed), lease.pages[lease.num_indexed]

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -10,6 +11,9 @@ from fmha_serve.core.errors import ConfigError, RequestError
 from fmha_serve.engine.generation import Generation, GenerationError
 from fmha_serve.engine.outputs import FinishReason, StepOutput
 from fmha_serve.engine.text import load_codec
+from fmha_serve.kvcache.allocator import PageAllocator
+from fmha_serve.selector.attention import RoutedAttention
+from tests.engine.driving import generate
 from tests.server.process import environment, write_config
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -66,6 +70,35 @@ def test_an_interrupted_call_leaves_no_work(bare, monkeypatch):
         bare.generate([[1], [2]], GREEDY)
     assert bare.engine.stats.num_waiting == bare.engine.stats.num_running == 0
     assert len(bare.generate([1], GREEDY).outputs[0].token_ids) == 12
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fatal_call"),
+    [
+        (RoutedAttention, "attend", 1),  # the prompt's pages have been offered, and not written
+        (RoutedAttention, "attend", 9),
+        (PageAllocator, "publish", 1),  # the scheduler is halfway through an admission
+        (PageAllocator, "release", 1),
+    ],
+)
+def test_an_interrupt_inside_a_step_changes_no_later_answer(owner, method, fatal_call, tmp_path, monkeypatch):
+    llm = LLM(write_config(tmp_path), load_format="dummy", device="cpu", dtype="float32", max_batch_size=1)
+    prompt, params = list(range(3, 100)), SamplingParams(temperature=0, max_tokens=12, logprobs=0)
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def interrupted(*args):
+        if next(calls) == fatal_call:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, method, interrupted)
+        llm.generate(prompt, params)
+    assert llm.engine.stats.num_free_pages == llm.engine.stats.num_pages
+    [expected] = generate(llm.engine, [prompt], params, salt="shares nothing")
+    [output] = llm.generate(prompt, params).outputs
+    assert output.token_ids == expected.tokens
+    assert output.logprobs[0].logprob == pytest.approx(expected.logprobs[0].logprob, abs=1e-4)
 
 
 def test_a_request_that_the_engine_fails_raises():
