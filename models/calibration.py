@@ -16,6 +16,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.sdpa.kernel import BACKENDS
+from fmha_serve.kvcache.codecs import E4M3_MAX
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models import torch_ops
 from fmha_serve.models.decoder import Decoder, SelfAttention
@@ -27,10 +28,11 @@ FIRST_KEY_SHARE = 0.4
 """The weight of the first key in the statistics. It is unlike the others, and most heads attend to it."""
 
 STORED_PEAK = 16.0
-"""What the largest value seen becomes: 28 times below FP8's limit, and far above E4M3's subnormals."""
+"""What the largest value seen is stored as: 28 times below FP8's limit, and far above E4M3's subnormals."""
 
 CHECKPOINT_HEADROOM = 4.0
-"""A checkpoint's scale suits the untransformed range. The transformed peak is this far below that one."""
+"""A checkpoint's scale suits the untransformed range. The transformed peak is this far below that one,
+and no nearer than this to FP8's limit."""
 
 POWER_FLOOR = 1e-3
 """Of a head's mean power. It bounds the gain of a channel that happened to be quiet."""
@@ -87,14 +89,14 @@ def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_
     centre = torch.zeros_like(keys[0]) if has_sinks else mean(keys).nan_to_num(0, 0, 0)
     centred = keys - centre
     gain = _balance(mean(centred.square()), queries)
-    gain = _fit_range(gain, centred, _stored_peak(attention, keys))
+    gain = _fit_range(gain, centred, _peak(attention, keys, 0))
     query_gain = inverse_gain(gain)[:, None].expand_as(queries[0]).flatten(0, 1)
     return HeadTransform(torch.cat([torch.zeros_like(query_gain), centre]), torch.cat([query_gain, gain]))
 
 
 def _fit_values(attention: SelfAttention, values: torch.Tensor) -> torch.Tensor:
     gain = _balance(values.square().mean(0), attention.value_readers.float())
-    return _fit_range(gain, values, _stored_peak(attention, values))
+    return _fit_range(gain, values, _peak(attention, values, 1))
 
 
 def _balance(power: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
@@ -109,8 +111,14 @@ def _balance(power: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
     return (theirs / ours).sqrt().sqrt().nan_to_num(1)
 
 
-def _stored_peak(attention: SelfAttention, rows: torch.Tensor) -> torch.Tensor | float:
-    return rows.abs().max() / CHECKPOINT_HEADROOM if attention.kv_scales else STORED_PEAK
+def _peak(attention: SelfAttention, rows: torch.Tensor, side: int) -> torch.Tensor | float:
+    """What the largest of the keys (side 0) or values (1) becomes, before the cache divides by its scale."""
+    if not attention.kv_scales:
+        return STORED_PEAK
+    # The scale may be a placeholder of 1, or have been calibrated for another format.
+    scale = attention.kv_scales[side]
+    peak = rows.abs().max().clamp_max(E4M3_MAX * scale) / CHECKPOINT_HEADROOM
+    return peak.clamp_min(STORED_PEAK * scale)
 
 
 def _fit_range(gain: torch.Tensor, rows: torch.Tensor, peak: torch.Tensor | float) -> torch.Tensor:

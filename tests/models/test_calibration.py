@@ -98,11 +98,14 @@ def test_zero_keys_and_values_stay_finite(tmp_path):
     assert_same_output(load(tmp_path, Dtype.FP8, Dtype.FP8), load(tmp_path))
 
 
-def test_a_checkpoints_scales_still_cover_the_range(tmp_path):
+@pytest.mark.parametrize(
+    "misfit", [1, 1 / 6, 1 / 100, 1000]
+)  # as calibrated, for NVFP4, stale, a placeholder
+def test_any_scale_from_a_checkpoint_lands_well_within_e4m3(misfit, tmp_path):
     save_tiny_model("llama", tmp_path)
-    scales = [rows.abs().max().cpu() / 448 for rows in run(load(tmp_path))[1][0]]
+    scales = [rows.abs().max().cpu() / 448 * misfit for rows in run(load(tmp_path))[1][0]]
     names = (f"model.layers.0.self_attn.{side}_scale" for side in "kv")
     edit(tmp_path, lambda it: it.update(zip(names, scales, strict=True)))
     model = load(tmp_path, Dtype.FP8)
     for rows, scale in zip(run(model)[1][0], model.kv_scales[0], strict=True):
-        assert 448 / 16 < rows.abs().max() / scale < 448
+        assert (448 / 16 if misfit <= 1 else 4) < rows.abs().max() / scale < 448 / 2
