@@ -165,6 +165,14 @@ class ModelConfig(Section):
     def _gqa_layer(self, **differences: Any) -> LayerSpec:
         return LayerSpec(self.num_attention_heads, self.num_key_value_heads, self.head_dim, **differences)
 
+    def _windowed_layers(
+        self, layer_types: Sequence[LayerType], window: int | None, **differences: Any
+    ) -> list[LayerSpec]:
+        return [
+            self._gqa_layer(window=window if kind == "sliding_attention" else None, **differences)
+            for kind in self._per_layer("layer_types", layer_types)
+        ]
+
     def _per_layer(self, name: str, values: Sequence[T]) -> Sequence[T]:
         """A list with one entry a layer. It may be longer, since model_kwargs can cut a model short."""
         if len(values) < self.num_hidden_layers:

@@ -13,9 +13,4 @@ class GptOss(ModelConfig):
     layer_types: tuple[LayerType, ...]
 
     def layers(self) -> list[LayerSpec]:
-        return [
-            self._gqa_layer(
-                window=self.sliding_window if kind == "sliding_attention" else None, has_sinks=True
-            )
-            for kind in self._per_layer("layer_types", self.layer_types)
-        ]
+        return self._windowed_layers(self.layer_types, self.sliding_window, has_sinks=True)

@@ -16,13 +16,11 @@ class Qwen(ModelConfig):
 
     def layers(self) -> list[LayerSpec]:
         window = self.sliding_window if self.use_sliding_window else None
-        if self.layer_types:
-            slides = [
-                kind == "sliding_attention" for kind in self._per_layer("layer_types", self.layer_types)
-            ]
-        else:
-            slides = [index >= self.max_window_layers for index in range(self.num_hidden_layers)]
-        return [self._gqa_layer(window=window if sliding else None) for sliding in slides]
+        kinds = self.layer_types or tuple(
+            "sliding_attention" if index >= self.max_window_layers else "full_attention"
+            for index in range(self.num_hidden_layers)
+        )
+        return self._windowed_layers(kinds, window)
 
 
 class Qwen2(Qwen):

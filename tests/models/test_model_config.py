@@ -26,6 +26,7 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers"
         ),
         ("Mistral", {"sliding_window": None, "head_dim": 32, "tie_word_embeddings": True}),
         ("Mistral", {}),
+        ("Mistral", {"head_dim": 32, "layer_types": ["full_attention", "sliding_attention"] * 2}),
         ("Qwen2", {"sliding_window": 16, "max_window_layers": 0}),
         ("Qwen2", {**WINDOWS, "rope_scaling": {"type": "yarn", "factor": 4.0}}),
         ("Qwen3", {**WINDOWS, "layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size": 64}),
