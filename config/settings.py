@@ -105,7 +105,7 @@ class Settings(Block):
     @property
     def model_id(self) -> str:
         """The name that clients see: the served name, else a folder's base name, else the model."""
-        folder = Path(self.model).expanduser()
+        folder = os.path.expanduser(self.model)
         return self.served_model_name or (
-            Path(os.path.abspath(folder)).name if folder.is_dir() else self.model
+            Path(os.path.abspath(folder)).name if os.path.isdir(folder) else self.model
         )

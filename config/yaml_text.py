@@ -4,6 +4,7 @@ So `32` and `"32"` are the same, as they are in a flag, and YAML cannot turn the
 83 or `off` into false.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def read_yaml_file(path: str) -> Tree:
     try:
-        content = parse_yaml(Path(path).expanduser().read_bytes(), path)
+        content = parse_yaml(Path(os.path.expanduser(path)).read_bytes(), path)
     except OSError as error:
         raise ConfigError(f"Cannot read the configuration file {path}: {error.strerror}.") from error
     if not isinstance(content, dict | None):

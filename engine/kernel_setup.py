@@ -43,7 +43,7 @@ def open_kernels(deployment: Deployment, *, filling: bool = False) -> KernelSour
         return None
     platform = _platform(device)
     if settings.kernel_dir:
-        folder = KernelFolder(settings.kernel_dir.expanduser().absolute())
+        folder = KernelFolder(Path(os.path.expanduser(settings.kernel_dir)).absolute())
         if filling:
             folder.publish(PLATFORM_ENTRY, {PLATFORM_FILE: json.dumps(platform, indent=2).encode()})
         _check_platform(folder, platform, settings)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -155,7 +156,7 @@ def _read_chat_template(path_or_template: str) -> str:
     if "{{" in path_or_template or "{%" in path_or_template:
         return path_or_template
     try:
-        return Path(path_or_template).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(path_or_template)).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"chat_template is neither a Jinja template nor a readable file: {error}"

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -65,10 +66,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _fetch(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
+    # pathlib's own forms raise for an unknown user, an overlong name or a parent that cannot be entered.
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
         return folder
-    if folder.is_file():
+    if os.path.isfile(folder):
         raise ConfigError(f"{name} is a file. Name the checkpoint's folder: {folder.parent}")
 
     # Imported late: it is slow to load, and reads variables that env_overrides may set.

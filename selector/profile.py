@@ -94,7 +94,7 @@ def read_profile(path: Path) -> Profile:
         )
 
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:  # the last two: a NUL, and an unknown ~user
         raise ConfigError(

@@ -26,6 +26,13 @@ def test_the_module_exits_with_2_and_no_traceback(tmp_path):
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
 
 
+@pytest.mark.parametrize("path", ["~no-such-user/file", "x" * 300], ids=["unknown user", "too long"])
+@pytest.mark.parametrize("flag", [None, "--config", "--profile"])
+def test_a_path_that_the_system_refuses_gets_a_message(flag, path, tmp_path, capsys):
+    words = [write_checkpoint(tmp_path), flag, path] if flag else [path]
+    assert path in run_cli(capsys, "check", *words).err
+
+
 def test_flags_take_underscores_or_hyphens_and_values_stay_as_typed(tmp_path, capsys):
     words = ["--kv-cache-dtype=fp8", "--tp-size", "2", "--served-model_name", "a-b_c", "--no-telemetry"]
     outcome = run_cli(capsys, "check", write_checkpoint(tmp_path), "--sm", 90, *words)
