@@ -31,8 +31,10 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 # Features that are not built. Clients often send the value that asks for nothing, and that is accepted.
 _INERT_VALUES: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
+    "continuous_usage_stats": (False,),
     "echo": (False,),
     "early_stopping": (False,),
+    "include_obfuscation": (False,),
     "length_penalty": (1,),
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),

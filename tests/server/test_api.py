@@ -236,6 +236,7 @@ def test_equivalent_conversations_give_the_templates_prompt(server, tokenizer):
 
 def test_values_that_ask_for_nothing_are_accepted(server):
     inert = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "top_p": None}
+    inert["stream_options"] = {"continuous_usage_stats": False, "include_obfuscation": False}
     assert chat(server, seed=6, **inert)[0] == chat(server, seed=6)[0]
     assert chat(server, max_tokens=None, max_completion_tokens=3)[1]["completion_tokens"] == 3
 
