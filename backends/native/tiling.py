@@ -74,7 +74,8 @@ def choose_tiling(case: AttentionCase) -> Tiling:
 
 def _few_rows(case: AttentionCase, rows: int) -> Tiling:
     head_dim = case.layer.head_dim
-    share = min(case.page_size, max(16, (4096 if case.kv_dtype.is_quantized else 2048) // head_dim))
+    share = min((4096 if case.kv_dtype.is_quantized else 2048) // head_dim, 512 // rows, case.page_size)
+    share = max(16, share)  # about 4 KiB of keys for each warp, if their logits fit its registers
     # One tile in flight for each warp keeps memory busy; more only delay the start of other programs.
     # Unpacking NVFP4 takes more warps to hide, or more tiles where registers allow no more warps.
     is_light = rows * head_dim <= 1024

@@ -124,13 +124,16 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
 
         operand = _as_operand(pairs, q.dtype, WEIGHTS)
         acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
-        queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
+        if G.HEAD_DIM <= 128:  # wider ones do not fit the registers beside `acc`
+            queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
         acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
         _give_back(values, count)
         count += 1
         outputs = _finish_segment(
             acc, peak, gl.sum(totals, 1), out_scale, q, results, segment, GROUP, GLOBAL, G
         )
+        if G.HEAD_DIM > 128:
+            queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
         # The stores follow the next segment's fence, which would wait for them, and overlap its product.
         logits = _start_segment(queries, q, keys, count, following, no_logits, G)
         steps.store_outputs(outputs, results, _whole_rows(segment, rows, G), dims, G)
