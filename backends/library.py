@@ -109,7 +109,7 @@ class FmhaLibrary(ABC):
                 f"takes {_either(self.query_dtypes)} queries, not {layer.dtype}", "--set dtype=bfloat16"
             )
         kv_dtypes = [*(self.query_dtypes if self.converts_cache else [layer.dtype]), *self.quantized_dtypes]
-        own_dtype = f"--kv_cache_dtype {layer.dtype}"
+        own_dtype = f"--kv_cache_dtype {layer.dtype if layer.dtype in self.query_dtypes else 'auto'}"
         if case.kv_dtype not in kv_dtypes:
             yield Refusal(f"reads a {_either(kv_dtypes)} cache here, not {case.kv_dtype}", own_dtype)
         elif case.kv_dtype.of_values is Dtype.NVFP4 and layer.head_dim % NVFP4_BLOCK:

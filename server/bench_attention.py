@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
         if path and not path.parent.is_dir():
             raise ConfigError(f"{flag}: the folder {path.parent} does not exist.")
+        if path and path.is_dir():
+            raise ConfigError(f"{flag}: {path} is a folder. Name a file.")
     draw = _drawer(args.plot) if args.plot else None
     device, rows = detect_device(), []
     print(f"On {device}. > marks the selected route, and * a library that rounds queries to FP8.")

@@ -1,9 +1,9 @@
 """`native`: our Triton kernels, for every KV dtype, page size and phase."""
 
 from fmha_serve.backends.library import FmhaLibrary, Kernel
-from fmha_serve.backends.native.tiling import sharing_rule
+from fmha_serve.backends.native.tiling import KernelKind, choose_tiling, sharing_rule
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import AttentionCase, Dtype
+from fmha_serve.core.case import AttentionCase, Dtype, Phase
 from fmha_serve.kvcache.sharing import SharingRule
 
 
@@ -19,6 +19,10 @@ class Native(FmhaLibrary):
         return sharing_rule(case)
 
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
+        from fmha_serve.backends.native.expanding import ExpandingKernel
         from fmha_serve.backends.native.launcher import NativeKernel
 
-        return NativeKernel(case, limits)
+        unpacks_on_hopper = case.kv_dtype.is_quantized and choose_tiling(case).kernel is KernelKind.HOPPER
+        return (ExpandingKernel if unpacks_on_hopper and case.phase is Phase.PREFILL else NativeKernel)(
+            case, limits
+        )

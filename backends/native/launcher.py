@@ -58,6 +58,7 @@ class NativeKernel:
         shape_only = Geometry(1, layer.num_heads, layer.head_dim, OVERLAPPED=self._own.geometry.OVERLAPPED)
         self._merge_constants = _constants(shape_only)
         self._merges_are_loaded = False
+        self.constants = _constants(self._own.geometry)
 
     @property
     def _divisions(self) -> tuple[Division, Division | None]:
@@ -77,9 +78,9 @@ class NativeKernel:
     ) -> None:
         layer, plan = self._layer, self._plan
         results = Results(out, sinks, stats, self._part_outs, self._part_stats)
-        logit_scale = layer.softmax_scale * _scale_of(pages.keys) * math.log2(math.e)
+        logit_scale = layer.softmax_scale * unpacked_scale(pages.keys) * math.log2(math.e)
         tensors = (query, pages.keys.as_pointers, pages.values.as_pointers, results, self._plan_buffer)
-        numbers = (query.stride(0), logit_scale, _scale_of(pages.values))
+        numbers = (query.stride(0), logit_scale, unpacked_scale(pages.values))
         if self._shared and plan.shared:
             self._shared.launch(plan.shared, tensors, numbers)
         self._own.launch(plan.own, tensors, numbers)
@@ -174,6 +175,6 @@ def _constants(geometry: Geometry) -> dict[str, Any]:
     return {"G": Geometry(*map(tl.constexpr, geometry)), "launch_pdl": geometry.OVERLAPPED}
 
 
-def _scale_of(side: PagedTensor) -> float:
+def unpacked_scale(side: PagedTensor) -> float:
     """What unpacked keys or values are still to be multiplied by."""
     return side.scale if side.block_scales is None else side.scale / NVFP4_UNIT

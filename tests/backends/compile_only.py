@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fmha_serve.backends import probe
-from fmha_serve.backends.native.launcher import NativeKernel, _Pass
+from fmha_serve.backends.native import Native
+from fmha_serve.backends.native.launcher import _Pass
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
 from fmha_serve.core.device import Device
@@ -52,6 +53,6 @@ if __name__ == "__main__":
                 LayerSpec(16, 2, int(head_dim)), phase, 32, Dtype(kv_dtype), GpuOnCpu(sm), new
             )
             problem = probe.Probe(Route(case, (0,), "native"), [(40, new)])
-            kernel = NativeKernel(case, BatchLimits(4, 64, 512))
+            kernel = Native().build(case, BatchLimits(4, 64, 512))
             kernel.plan(problem.batch)
             problem.run(kernel)

@@ -27,6 +27,6 @@ def test_the_kernels_compile_and_fit(sm, request):
         check=True,
     )
     kernels = [line.split() for line in built.stdout.splitlines()]
-    many_rows = "attend_on_hopper" if sm == 90 else "attend_many_rows"
-    assert {name for name, _ in kernels} == {"_write_kv", "attend_few_rows", many_rows, "merge_parts"}
+    many_rows = ["attend_on_hopper", "expand_pages"] if sm == 90 else ["attend_many_rows"]
+    assert {name for name, _ in kernels} == {"_write_kv", "attend_few_rows", *many_rows, "merge_parts"}
     assert [(name, size) for name, size in kernels if int(size) > SHARED_KIB[sm] * 1024] == []

@@ -140,6 +140,21 @@ def test_pages_of_a_request_that_went_nan_harm_no_later_one(deploy, phase):
     layer.step({phase: ragged_rows(layer, phase)})
 
 
+@cases(
+    ["llama", "window_sinks", "odd_window", "wide_sinks"],
+    [PREFILL],
+    kv_dtypes=[Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4],
+    where=lambda library: library.name == "native",
+)
+@pytest.mark.parametrize("scratch_bytes", [1 << 30, 1 << 16], ids=["fits", "too_small"])
+def test_prefill_through_scratch_pages(deploy, monkeypatch, phase, scratch_bytes):
+    monkeypatch.setattr("fmha_serve.backends.native.expanding.MIN_READS", dict.fromkeys(Dtype, 0))
+    monkeypatch.setattr("fmha_serve.backends.native.expanding.SCRATCH_BYTES", scratch_bytes)
+    layer = deploy(4096)
+    layer.fill_with_nan()
+    layer.step({PREFILL: ragged_rows(layer, PREFILL)})
+
+
 def sharing_rows(layer, new):
     """Two groups, one of which holds a smaller group, and two requests that share nothing."""
     prompt, other_prompt = layer.cached(384), layer.cached(640)

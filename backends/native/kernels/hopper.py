@@ -101,6 +101,7 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         TOTALS: gl.constexpr = totals.type.layout
         pairs = as_pairs(weights.to(q.dtype))
         acc = gl.zeros([GROUP_ROWS, G.HEAD_DIM], gl.float32, ACC)
+        _prefetch_queries(query, query_stride, following, GROUP, G)
 
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
             k = _take(keys, count + 1).permute((1, 0))
@@ -152,6 +153,13 @@ def _start_segment(queries, buffer, keys, count, segment, no_logits, G: gl.const
     return warpgroup_mma(
         buffer, keys.tiles.index(slot).permute((1, 0)), no_logits, use_acc=False, is_async=True
     )
+
+
+@gluon.jit
+def _prefetch_queries(query, query_stride, segment, GROUP: gl.constexpr, G: gl.constexpr):
+    rows, lines = _indices(GROUP, G.HEAD_DIM // 32, gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
+    pointers, real = steps.find_queries(query, query_stride, segment, rows[:, None], G)
+    steps.prefetch(gl.where(real, pointers, query) + lines * 32)
 
 
 @gluon.jit

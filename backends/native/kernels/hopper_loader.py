@@ -114,8 +114,6 @@ def _unpack_tile(ring, count, exists, packed, stage, side, next_place, G: gl.con
         scales = packed[1].index(stage).load(gl.SliceLayout(3, blocks.type.layout))
         scales = scales[:, :, :, None].broadcast_to(blocks.shape).reshape(buffer.shape)
         scales = gl.convert_layout(scales, LAYOUT, assert_trivial=True)
-    paging.start_packed_copy(packed, stage, side, next_place)
-    async_copy.commit_group()
 
     if exists:
         slot, phase = ring_slot(ring, count)
@@ -125,3 +123,6 @@ def _unpack_tile(ring, count, exists, packed, stage, side, next_place, G: gl.con
         fence_async_shared()
         barrier()
         mbarrier.arrive(ring.filled.index(slot), count=1)
+    # After the fence, which would wait for it.
+    paging.start_packed_copy(packed, stage, side, next_place)
+    async_copy.commit_group()

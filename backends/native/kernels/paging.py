@@ -6,6 +6,7 @@ A tile is [run, token, column]. Each run of tokens lies within one page, and one
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.renamed import async_load
 
 ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
@@ -56,10 +57,13 @@ def start_copy(buffer, pool, place):
     COLUMNS: gl.constexpr = buffer.shape[2]
     WIDTH: gl.constexpr = min(COLUMNS, 128 // buffer.dtype.primitive_bitwidth)
     LAYOUT: gl.constexpr = row_layout(buffer.shape, gl.num_warps(), WIDTH)
+    # A token's low bits come from the lane. The others are constants, and need no register or addition.
+    LANE_BITS: gl.constexpr = 32 * WIDTH // min(COLUMNS, 32 * WIDTH) - 1
     tokens = along(1, buffer.shape[1], LAYOUT)
+    by_lane, constant = tokens & LANE_BITS, tokens & ~LANE_BITS
     first = pool.to(gl.pointer_type(buffer.dtype)) + per_run(first_rows * COLUMNS, LAYOUT)
-    pointers = first + (tokens * COLUMNS + along(2, COLUMNS, LAYOUT))
-    async_load(buffer, pointers, tokens < per_run(keys_left, LAYOUT))
+    pointers = first + (by_lane * COLUMNS + along(2, COLUMNS, LAYOUT)) + constant * COLUMNS
+    async_load(buffer, pointers, constant < per_run(keys_left, LAYOUT) - by_lane)
 
 
 @gluon.jit
@@ -83,9 +87,5 @@ def prefetch(side, place, TOKENS: gl.constexpr, DIM: gl.constexpr, PAIRS: gl.con
     ROW_BYTES: gl.constexpr = 2 * DIM // PAIRS
     LINES: gl.constexpr = TOKENS * ROW_BYTES // 64
     LAYOUT: gl.constexpr = row_layout([first_rows.shape[0], 1, LINES], gl.num_warps(), 1)
-    lines = (
-        side[0].to(gl.pointer_type(gl.uint8))
-        + per_run(first_rows * ROW_BYTES, LAYOUT)
-        + along(2, LINES, LAYOUT) * 64
-    )
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], gl.int32, False, 1)
+    first = side[0].to(gl.pointer_type(gl.uint8)) + per_run(first_rows * ROW_BYTES, LAYOUT)
+    steps.prefetch(first + along(2, LINES, LAYOUT) * 64)

@@ -15,7 +15,7 @@ from fmha_serve.backends.native.plan import ENTRY_FIELDS, SEGMENT_FIELDS
 _ENTRY_FIELDS = tl.constexpr(ENTRY_FIELDS)
 _SEGMENT_FIELDS = tl.constexpr(SEGMENT_FIELDS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_FP16_MAX = tl.constexpr(65504.0)
+_SATURATE = tl.constexpr("cvt.rn.satfinite.f16x2.f32 $0, $2, $1;")
 
 LOGIT_FLOOR = tl.constexpr(-1e30)
 """Finite, so that a row that has seen no key yet gets weights of exp2(-inf - floor) = 0 and not NaN."""
@@ -113,9 +113,20 @@ def rows_of(segment, rows, G: tl.constexpr):
 
 @triton.jit
 def load_queries(query, query_stride, segment, rows, dims, G: tl.constexpr):
+    pointers, real = find_queries(query, query_stride, segment, rows, G)
+    return tl.load(pointers + dims, real & (dims < G.HEAD_DIM), other=0)
+
+
+@triton.jit
+def find_queries(query, query_stride, segment, rows, G: tl.constexpr):
     tokens, heads, real = rows_of(segment, rows, G)
-    pointers = query + (tokens.to(tl.int64) * query_stride + heads * G.HEAD_DIM) + dims
-    return tl.load(pointers, real & (dims < G.HEAD_DIM), other=0)
+    return query + (tokens.to(tl.int64) * query_stride + heads * G.HEAD_DIM), real
+
+
+@triton.jit
+def prefetch(pointers):
+    """Asks L2 for these addresses."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -124,7 +135,9 @@ def as_operand(queries, G: tl.constexpr):
     if (
         G.KEY_PAIRS > 1 and queries.dtype != tl.float16
     ):  # FP16 holds every BF16 query of a working model exactly
-        queries = tl.clamp(queries.to(tl.float32), -_FP16_MAX, _FP16_MAX).to(tl.float16)
+        queries = tl.inline_asm_elementwise(
+            _SATURATE, "=r,f,f", [queries.to(tl.float32)], tl.float16, True, 2
+        )
     return pair_order(queries, G.KEY_PAIRS)
 
 

@@ -38,6 +38,13 @@ cvt.rn.f16x2.e4m3x2 $0, low;
 cvt.rn.f16x2.e4m3x2 $1, high;
 }""")
 
+# This costs nothing: ptxas folds it into the multiplication that follows.
+_LOW_TWICE = tl.constexpr("""{
+.reg .b16 low, high;
+mov.b32 {low, high}, $1;
+mov.b32 $0, {low, low};
+}""")
+
 
 @triton.jit
 def unpack_pairs(words, scale_pairs, PAIRS: tl.constexpr, HAS_FP8: tl.constexpr):
@@ -57,7 +64,8 @@ def unpack_pairs(words, scale_pairs, PAIRS: tl.constexpr, HAS_FP8: tl.constexpr)
 def unpack_rows(words, block_scales, dtype: tl.constexpr, PAIRS: tl.constexpr, HAS_FP8: tl.constexpr):
     """[..., word] as [..., channel] in `pair_order`. `block_scales` are NVFP4's bytes, one for each word."""
     if PAIRS == 4:
-        block_scales, _ = e4m3_pairs(block_scales.to(tl.int32) * 0x0101, HAS_FP8)
+        block_scales, _ = e4m3_pairs(block_scales.to(tl.int32), HAS_FP8)
+        block_scales = tl.inline_asm_elementwise(_LOW_TWICE, "=r,r", [block_scales], tl.int32, True, 1)
     low, high = halves(unpack_pairs(words, block_scales, PAIRS, HAS_FP8), dtype)
     return interleave(low, high)
 
