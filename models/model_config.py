@@ -110,12 +110,14 @@ class ModelConfig(Section):
         return implied | keys
 
     @model_validator(mode="after")
-    def _heads_form_groups(self) -> Self:
+    def _heads_are_well_formed(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) is not a multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
+        if self.head_dim % 2:
+            raise ValueError(f"the head size ({self.head_dim}) is odd, and RoPE turns channels in pairs")
         return self
 
     @property

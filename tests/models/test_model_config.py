@@ -146,6 +146,7 @@ def test_declared_quantization(tmp_path, declared, weights, kv_cache):
         (json.dumps({**LLAMA, "vocab_size": None}), "vocab_size: field required"),
         (json.dumps({**LLAMA, "num_attention_heads": 0}), "num_attention_heads is 0"),
         (json.dumps({**LLAMA, "num_key_value_heads": 3}), r"\nnum_attention_heads \(8\) is not a multiple"),
+        (json.dumps({**LLAMA, "head_dim": 15}), r"head size \(15\) is odd"),
         (json.dumps({**LLAMA, "rope_scaling": "yarn"}), "wrong shape"),
         ("{}", "names no architecture"),
         ("[]", "must hold a JSON object"),
