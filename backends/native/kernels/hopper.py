@@ -1,10 +1,9 @@
 """Attention for many rows on SM90: prefill, and verify for large groups. It is bound by arithmetic.
 
 One warpgroup, the *loader*, fills a ring of key and value tiles in shared memory. It unpacks a
-quantized cache on the way, with issue slots that would otherwise be idle, so every format runs at
-about the same speed and needs no scratch memory. Each of one or two more warpgroups multiplies 64
-rows by those tiles. It runs one tile's softmax while the tensor cores apply the previous tile's
-weights, and the two groups take turns at the tensor cores.
+quantized cache on the way, with issue slots that would otherwise be idle. Each of one or two more
+warpgroups multiplies 64 rows by those tiles. It runs one tile's softmax while the tensor cores apply
+the previous tile's weights, and the two groups take turns at the tensor cores.
 """
 
 from triton.experimental import gluon
