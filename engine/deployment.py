@@ -19,6 +19,7 @@ from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.profile import load_profile
+from fmha_serve.selector.rules import require_triton_for
 from fmha_serve.selector.selector import Selector
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ def plan_deployment(
     traits = model.traits(settings)
     is_described = device is not None and device.is_gpu
     device = device or _requested_device(settings)
+    if card or not is_described:
+        require_triton_for(device)
     profile = None
     if settings.profile:
         profile, doubts = load_profile(

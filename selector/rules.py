@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from importlib import metadata
 
 from fmha_serve.backends.library import Refusal
 from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec
 from fmha_serve.core.device import Device
+from fmha_serve.core.errors import SetupError
 
 MINIMAX_M3_MSA = "minimax_m3_msa"
 """The trait of a MiniMax-M3 deployment with `sparse_attention_config.implementation: msa`."""
@@ -37,6 +39,20 @@ class DtypeDowngrade:
 EXTRA_PAGE_SIZES = (ExtraPageSizes(107, [128], "flashinfer_trtllm_gen", unaffected=["sdpa"]),)
 
 DTYPE_DOWNGRADES = (DtypeDowngrade(107, Dtype.NVFP4, Dtype.FP8, MINIMAX_M3_MSA, LayerKind.SPARSE),)
+
+OLDEST_TRITON = {107: (3, 9)}
+"""Every cache write is a Triton kernel, and older versions abort in LLVM or ptxas for this architecture."""
+
+
+def require_triton_for(device: Device) -> None:
+    """For the device of this machine, whose installed Triton can be asked."""
+    oldest = OLDEST_TRITON.get(device.sm or 0)
+    if oldest is None or "triton" not in device.packages:
+        return
+    installed, wanted = metadata.version("triton"), ".".join(map(str, oldest))
+    if tuple(map(int, installed.split(".")[:2])) < oldest:
+        fault = f"Triton {installed} cannot compile for {device}, which needs {wanted} or later."
+        raise SetupError([f"{fault}\nFix: pip install 'triton>={wanted}'"])
 
 
 def effective_kv_dtype(

@@ -153,3 +153,25 @@ def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
 def test_settings_that_do_not_fit_the_model(tmp_path, config, keys, message):
     with pytest.raises(ConfigError, match=message):
         describe(write_checkpoint(tmp_path, **config), **keys)
+
+
+@pytest.mark.parametrize(
+    ("sm", "triton", "starts"),
+    [
+        (107, "3.6.0", False),
+        (107, "3.8.1", False),
+        (107, "3.9.0", True),
+        (107, "3.10.0", True),
+        (103, "3.6.0", True),
+    ],
+)
+def test_a_triton_too_old_for_this_machine_is_a_setup_error(tmp_path, monkeypatch, sm, triton, starts):
+    monkeypatch.setattr("fmha_serve.engine.deployment.detect_device", lambda: describe_gpu(sm))
+    monkeypatch.setattr("fmha_serve.selector.rules.metadata.version", lambda name: triton)
+    model = write_checkpoint(tmp_path)
+    assert describe(model, describe_gpu(sm)).routes.routes  # another node has its own Triton
+    if starts:
+        assert describe(model, device=None).routes.routes
+    else:
+        with pytest.raises(SetupError, match=rf"Triton {triton} .* SM107.*\nFix: pip install 'triton>=3.9'"):
+            describe(model, device=None)
