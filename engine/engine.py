@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
@@ -91,6 +92,10 @@ class Engine:
     @property
     def stats(self) -> EngineStats:
         return self._scheduler.stats
+
+    def routes(self) -> dict[str, Any]:
+        """The route table, with how many layer calls each route has served."""
+        return self.attention.report()
 
     def _receive(self, picks: Picks) -> list[StepOutput]:
         outputs = []

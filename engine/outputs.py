@@ -26,7 +26,7 @@ class StepOutput(NamedTuple):
 
     request_id: int
     token_ids: tuple[int, ...]
-    """The new tokens. Empty only with `FinishReason.ERROR`."""
+    """The new tokens: several with speculation, and none only with `FinishReason.ERROR`."""
 
     logprobs: tuple[TokenLogprobs, ...] | None = None
     """One for each new token, if the request asked for them."""
@@ -36,6 +36,8 @@ class StepOutput(NamedTuple):
     """Prompt tokens that came from the prefix cache."""
 
     error: str | None = None
+    prompt_logprobs: tuple[TokenLogprobs, ...] | None = None
+    """With a request's first output, if it asked: one for each prompt token but the first."""
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,20 @@ class EngineStats:
 
     num_computed_tokens: int
     num_preemptions: int
+    num_prompt_tokens: int = 0
+    """Of the requests that have started."""
+
+    num_cached_tokens: int = 0
+    """Those of them that came from the prefix cache."""
+
+    num_output_tokens: int = 0
+    num_verify_steps: int = 0
+    """Drafts that were verified: one for each request that has one in a step."""
+
+    num_drafted_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """The tokens that a request gains from a verified draft, on average: 1 if none is ever accepted."""
+        return 1 + self.num_accepted_tokens / self.num_verify_steps if self.num_verify_steps else None
