@@ -119,7 +119,7 @@ class GenerationRequest(Schema):
         return value
 
     def sampling_params(self) -> SamplingParams:
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)}
+        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
         given |= self._respelled()
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
