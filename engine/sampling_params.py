@@ -20,6 +20,7 @@ _INTEGER_RANGES = {
     "top_k": (-1, _LARGEST_COUNT),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
     "n": (1, MAX_CHOICES),
 }
 _REAL_RANGES = {
@@ -30,7 +31,7 @@ _REAL_RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs")
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 _SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 
 
@@ -62,6 +63,12 @@ class SamplingParams:
     logprobs: int | None = None
     """Report each token's log-probability, with this many of the likeliest alternatives."""
 
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt but the first."""
+
+    grammar: str | None = None
+    """An llguidance grammar that the output must match."""
+
     # The engine sees only token ids. These four take effect where text is made.
     n: int = 1
     stop: Sequence[str] = ()
@@ -81,6 +88,13 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
+            )
+        if not isinstance(self.grammar, str | None):
+            raise RequestError(f"grammar must be a string, not {brief(self.grammar)}.", "grammar")
+        if self.grammar is not None and self.min_tokens:
+            # A finished grammar allows only end-of-sequence, which min_tokens forbids.
+            raise RequestError(
+                "min_tokens cannot be used with structured output. Leave it out.", "min_tokens"
             )
         self._check_and_copy_collections()
 
