@@ -50,6 +50,11 @@ class Kernel(Protocol):
         `stats`, FP32 [token, head, 2], receives (m, l) with l * exp(m) = the sum of exp(logit).
         """
 
+    def load(self, query: "Tensor", pages: "LayerPages", out: "Tensor", sinks: "Tensor | None") -> None:
+        """Called once at start-up, before any plan. A kernel that picks its launches by the batch builds
+        them all here, for tensors like these."""
+        return
+
 
 class FmhaLibrary(ABC):
     """A subclass overrides the limits that it has. Its module imports neither torch nor kernels."""
@@ -72,6 +77,9 @@ class FmhaLibrary(ABC):
     gives_statistics: ClassVar[bool] = True
     capturable: ClassVar[bool] = True
     """Its decode and verify kernels take graphed batches."""
+
+    pads_steps: ClassVar[bool] = False
+    """Its kernels, for prefill too, take batches with a `padded_step`."""
 
     @abstractmethod
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:

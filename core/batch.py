@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +44,10 @@ class BatchLimits:
         """The most query tokens in one batch of this case."""
         return self.max_tokens if case.phase is Phase.PREFILL else self.max_requests * case.query_len
 
+    def max_rows(self, case: AttentionCase) -> int:
+        """The most rows in a step. A graph pads it, and may so give it more than any real one has."""
+        return self.max_tokens + self.max_requests * case.query_len
+
     def max_pages(self, page_size: int) -> int:
         """The most page ids in one batch. Shared pages count once for each request."""
         return self.max_requests * -(-self.max_seq_len // page_size)
@@ -55,6 +60,12 @@ class SharedRun:
     requests: Ints
     first_page: int
     end_page: int
+
+
+class PaddedStep(NamedTuple):
+    num_rows: int
+    first_row: int
+    """Where this batch's tokens begin."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +88,10 @@ class Batch:
     shared_runs: tuple[SharedRun, ...] | None = None
     """Pages that a kernel may read once for several requests. Launches may also depend on whether this
     is None, so there is a second graph for steps that have any."""
+
+    padded_step: PaddedStep | None = None
+    """Set, with `graphed`, where a graph serves steps of any make-up. The kernel is then given all of the
+    step's rows, and its launches may depend on their number alone."""
 
     @classmethod
     def of(

@@ -82,6 +82,11 @@ class LayerSpec:
         return self.num_heads // self.num_kv_heads
 
     @property
+    def window_left(self) -> int:
+        """The window as FlashInfer counts it: the keys before a query's own, or -1 for all."""
+        return self.window - 1 if self.window else -1
+
+    @property
     def softmax_scale(self) -> float:
         return float(self.head_dim**-0.5)
 

@@ -79,5 +79,5 @@ class QualityMeter:
                 tokens, positions = (
                     to_device(ids, model.device) for ids in (window[start:end], batch.positions)
                 )
-                yield model.forward(tokens, positions, attention.attend).cpu()
+                yield model.forward(tokens, positions, attention).cpu()
         cache.pages = {}  # the deployment outlives its measurement

@@ -30,7 +30,7 @@ class Runner:
     @torch.inference_mode()
     def capture_graphs(self, sizes: Sequence[int], record: Recorder) -> None:
         """The graphs hold the addresses of the pages, so the pool must be the final one."""
-        model, attend, newest_tokens = self._model, self._attention.attend, self._sampler.newest_tokens
+        model, attend, newest_tokens = self._model, self._attention, self._sampler.newest_tokens
 
         def decode(seats: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
             return model.forward(newest_tokens[seats], positions, attend)
@@ -78,4 +78,4 @@ class Runner:
             query_lens = np.concatenate([batch.query_lens for batch in batches])
             last_rows = to_device(query_lens.cumsum() - 1, self._device)
         positions = to_device(np.concatenate([batch.positions for batch in batches]), self._device)
-        return self._model.forward(tokens, positions, self._attention.attend, last_rows)
+        return self._model.forward(tokens, positions, self._attention, last_rows)

@@ -1,10 +1,19 @@
 """The one path by which keys and values enter the cache."""
 
+from typing import NamedTuple
+
 import torch
 
 from fmha_serve.core.batch import NO_SLOT
 from fmha_serve.kvcache import codecs
 from fmha_serve.kvcache.pools import LayerPages, PagedTensor
+
+
+class Destination(NamedTuple):
+    """Where one layer keeps the keys and values of a step's tokens."""
+
+    pages: LayerPages
+    slots: torch.Tensor
 
 
 def write_kv(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:

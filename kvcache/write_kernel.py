@@ -1,27 +1,47 @@
-"""The write path on a GPU: one launch scales, encodes and stores a step's keys and values.
+"""The write path on a GPU. `store_rows` scales, encodes and stores, here and in the decoder's RoPE kernel.
 
 It gives the same bytes as `codecs`. E4M3 is rounded in FP32 arithmetic, since SM80 cannot convert to it.
 """
 
+from functools import cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
-from triton.language.target_info import cuda_capability_geq
 
-from fmha_serve.core.case import ScaleOrder
+from fmha_serve.core.case import Dtype, ScaleOrder
+from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.codecs import PEAK_LEVELS
+from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import LayerPages
 
 VALUES_PER_PROGRAM = 1024
 _PLAIN, _WIDE, _CLIPPED = (tl.constexpr(1 / level) for level in PEAK_LEVELS)
 
 
+class PageFormat(NamedTuple):
+    """What a kernel that writes pages is compiled for."""
+
+    KV_HEADS: int
+    HEAD_DIM: int
+    BLOCK_DIM: int  # HEAD_DIM, padded to a power of two
+    PAGE: int
+    LARGEST: float
+    INTERLEAVED: bool  # the block scales of values
+
+
+@cache
+def page_format(layout: PoolLayout) -> PageFormat:
+    largest = torch.finfo(TORCH_DTYPES[Dtype.FP32 if layout.kv_dtype.is_quantized else layout.kv_dtype]).max
+    sizes = layout.num_kv_heads, layout.head_dim, triton.next_power_of_2(layout.head_dim), layout.page_size
+    return PageFormat(*map(tl.constexpr, (*sizes, largest, layout.scale_order is ScaleOrder.INTERLEAVED)))
+
+
 def write_kv_fused(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
     layout = pages.layout
-    block_dim = triton.next_power_of_2(layout.head_dim)
-    rows = max(1, VALUES_PER_PROGRAM // block_dim)
-    num_rows = len(slots) * layout.num_kv_heads
+    rows = max(1, VALUES_PER_PROGRAM // triton.next_power_of_2(layout.head_dim))
+    num_rows = len(keys) * layout.num_kv_heads
     _write_kv[(triton.cdiv(num_rows, rows), 2)](
         (keys, keys.stride(0), 1 / pages.keys.scale),
         (values, values.stride(0), 1 / pages.values.scale),
@@ -29,51 +49,39 @@ def write_kv_fused(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, v
         pages.values.as_pointers,
         slots,
         num_rows,
-        KV_HEADS=layout.num_kv_heads,
-        HEAD_DIM=layout.head_dim,
-        BLOCK_DIM=block_dim,
-        PAGE=layout.page_size,
+        F=page_format(layout),
         ROWS=rows,
-        LARGEST=torch.finfo(torch.float32 if layout.kv_dtype.is_quantized else pages.keys.data.dtype).max,
-        INTERLEAVED=layout.scale_order is ScaleOrder.INTERLEAVED,
     )
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _write_kv(
-    keys, values, key_pool, value_pool, slots, num_rows,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, LARGEST: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+def _write_kv(keys, values, key_pool, value_pool, slots, num_rows, F: tl.constexpr, ROWS: tl.constexpr):
     """A row is one head of one token. A program takes some rows of the keys, or of the values."""
-    if cuda_capability_geq(9):
-        gdc_launch_dependents()  # the attention kernel may read its plan while this one runs
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    tokens, heads = (rows // KV_HEADS).to(tl.int64), rows % KV_HEADS
+    tokens, heads = (rows // F.KV_HEADS).to(tl.int64), rows % F.KV_HEADS
     slot = tl.load(slots + tokens, rows < num_rows, other=-1)
-    target = ((slot // PAGE * KV_HEADS + heads) * PAGE, slot % PAGE, slot >= 0)
     if tl.program_id(1) == 0:
-        x = _load_scaled(keys, tokens, heads, rows < num_rows, HEAD_DIM, BLOCK_DIM, LARGEST)
-        _store(key_pool, x, target, HEAD_DIM, False)
+        x = load_rows(keys[0] + tokens * keys[1] + heads * F.HEAD_DIM, rows < num_rows, F)
+        store_rows(key_pool, x, keys[2], slot, heads, F, False)
     else:
-        x = _load_scaled(values, tokens, heads, rows < num_rows, HEAD_DIM, BLOCK_DIM, LARGEST)
-        _store(value_pool, x, target, HEAD_DIM, INTERLEAVED)
+        x = load_rows(values[0] + tokens * values[1] + heads * F.HEAD_DIM, rows < num_rows, F)
+        store_rows(value_pool, x, values[2], slot, heads, F, F.INTERLEAVED)
 
 
 @triton.jit
-def _load_scaled(
-    source, tokens, heads, real, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, LARGEST: tl.constexpr
-):
-    pointer, stride, factor = source
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    x = tl.load(pointer + tokens * stride + heads * HEAD_DIM + dims, real & (dims < HEAD_DIM), other=0)
+def load_rows(starts, real, F: tl.constexpr):
+    dims = tl.arange(0, F.BLOCK_DIM)[None, :]
+    return tl.load(starts + dims, real & (dims < F.HEAD_DIM), other=0)
+
+
+@triton.jit
+def store_rows(pool, x, factor, slot, heads, F: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Stores `x` [row, channel] times `factor`. It skips rows with no slot, or past the last head."""
+    HEAD_DIM: tl.constexpr = F.HEAD_DIM
+    first_row, place = (slot // F.PAGE * F.KV_HEADS + heads) * F.PAGE, slot % F.PAGE
+    real = (slot >= 0) & (heads < F.KV_HEADS)
     x = x.to(tl.float32) * factor
-    return tl.clamp(tl.where(x == x, x, 0.0), -LARGEST, LARGEST)
-
-
-@triton.jit
-def _store(pool, x, target, HEAD_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
-    first_row, place, real = target
+    x = tl.clamp(tl.where(x == x, x, 0.0), -F.LARGEST, F.LARGEST)
     WIDTH: tl.constexpr = HEAD_DIM if pool[1] is None else HEAD_DIM // 2
     if pool[1] is not None:
         x, scales = _encode_nvfp4(x)

@@ -8,7 +8,7 @@ The statistics come from one pass over seeded random tokens, which needs no text
 model's outlier channels are much the same for any input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,11 +16,16 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.sdpa.kernel import BACKENDS
+from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.codecs import E4M3_MAX
+from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.manager import CachedLayer
+from fmha_serve.kvcache.pools import LayerPages, PagedTensor
+from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import torch_ops
 from fmha_serve.models.decoder import Decoder, SelfAttention
 from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
+from fmha_serve.models.linear import PlainLinear
 
 NUM_TOKENS = 512
 
@@ -45,38 +50,80 @@ def calibrate(model: Decoder, layers: Sequence[CachedLayer]) -> Decoder:
     if not quantized:
         return model
     positions = torch.arange(NUM_TOKENS, device=model.device)
-    cos, sin = _turns_over_context(model, positions)
+    turns = _turns_over_context(model, positions)
     fitted = []
 
     def attend(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         if index in quantized:
-            attention, heads = model.layers[index].attention, torch.cat([query, key], 1).float()
-            torch_ops.norm_and_rotate(heads, cos, sin, None, 0)
+            attention = model.layers[index - model.first_layer].attention
+            heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns)
             transform = _fit_keys(attention, heads, key.shape[1], quantized[index].has_sinks)
             fitted.append((attention, transform, _fit_values(attention, value.float())))
         query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
         mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        return mixed[0].transpose(0, 1)
+        return mixed[0].transpose(0, 1).contiguous()
 
     # Low ids are drawn more often, since vocabularies list their common tokens first.
     tokens = model.config.vocab_size ** np.random.default_rng(0).random(NUM_TOKENS) - 1
     with sdpa_kernel(BACKENDS):
-        model.forward(torch.from_numpy(tokens).long().to(model.device), positions, attend)
+        model.forward(
+            torch.from_numpy(tokens).long().to(model.device), positions, OnePrompt(model, NUM_TOKENS, attend)
+        )
     for attention, transform, value_gain in fitted:
         attention.transform = transform
-        attention.transform_values(value_gain)
+        _transform_values(attention, value_gain)
     return model
 
 
-def _turns_over_context(model: Decoder, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+class OnePrompt:
+    """A decoder's attention for one whole prompt, as a function of each layer's queries, keys and values."""
+
+    def __init__(self, model: Decoder, num_tokens: int, attend: Callable[..., torch.Tensor]) -> None:
+        config, dtype = model.config, model.embedding.dtype
+        kv_dtype = next(name for name, each in TORCH_DTYPES.items() if each == dtype)
+        layout = PoolLayout(config.num_key_value_heads, config.head_dim, num_tokens, kv_dtype)
+        self._page = model.embedding.new_empty(2, 1, layout.num_kv_heads, num_tokens, layout.head_dim)
+        pages = LayerPages(layout, *map(PagedTensor, self._page))
+        self._destination = Destination(pages, torch.arange(num_tokens, device=model.device))
+        self._attend = attend
+
+    def destination(self, layer: int) -> Destination:
+        return self._destination
+
+    def read(self, layer: int, query: torch.Tensor) -> torch.Tensor:
+        return self._attend(layer, query, *self._page[:, 0].transpose(1, 2).clone())
+
+
+def _turns_over_context(model: Decoder, positions: torch.Tensor) -> torch.Tensor:
     """The further RoPE turns that spread these positions over the context, most of them early in it.
 
     A channel that turns slowly would otherwise pass for a constant one.
     """
     spread = model.config.context_length * (positions / len(positions)) ** 4
-    cos, sin = model.rotary.cos_sin(spread - positions)
-    gain = cos[0, 0]  # the first position does not turn, so this is YaRN's, which the heads already have
-    return cos / gain, sin / gain
+    turns = model.rotary.turns(spread - positions)
+    # The first position does not turn, so that is YaRN's gain, which the heads already have.
+    return turns / turns[0, 0].real
+
+
+def _transform_values(attention: SelfAttention, gain: torch.Tensor) -> None:
+    """From now on, values are `hadamard(value * gain)`, which the output projection undoes.
+
+    `gain` is [KV heads, dim]. Both steps become part of the weights, and cost nothing per token.
+    """
+    assert isinstance(attention.qkv, PlainLinear)
+    kv_heads, dim = gain.shape
+    for tensor in (attention.qkv.weight, attention.qkv.bias):
+        if tensor is not None:
+            by_input = tensor[-kv_heads * dim :].view(kv_heads, dim, -1).permute(2, 0, 1)
+            by_input.copy_(hadamard(by_input * gain))
+    readers = _value_readers(attention, kv_heads, dim)
+    readers.copy_(hadamard(readers * inverse_gain(gain)[:, None]))
+
+
+def _value_readers(attention: SelfAttention, kv_heads: int, dim: int) -> torch.Tensor:
+    """The output projection as [output, KV head, query head of its group, dim]."""
+    assert isinstance(attention.output, PlainLinear)
+    return attention.output.weight.unflatten(1, (kv_heads, -1, dim))
 
 
 def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_sinks: bool) -> HeadTransform:
@@ -95,7 +142,7 @@ def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_
 
 
 def _fit_values(attention: SelfAttention, values: torch.Tensor) -> torch.Tensor:
-    gain = _balance(values.square().mean(0), attention.value_readers.float())
+    gain = _balance(values.square().mean(0), _value_readers(attention, *values.shape[1:]).float())
     return _fit_range(gain, values, _peak(attention, values, 1))
 
 

@@ -1,46 +1,43 @@
 """The decoder of every family. What differs between them is in their `ModelConfig`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import ModuleType
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 
-from fmha_serve.models import torch_ops
-from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
+from fmha_serve.kvcache.write import Destination
+from fmha_serve.models.head_transform import HeadTransform
+from fmha_serve.models.linear import Norm, load_linear, ops_for, plain_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.weights import Weights
 
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes a layer's index, queries, keys and values, each [tokens, heads, dim], and caches the last two."""
+Tap = Callable[[int, torch.Tensor], object]
+"""Is shown the residual stream that enters a layer, which that layer then overwrites."""
 
 
-@dataclass(frozen=True)
-class Linear:
-    weight: torch.Tensor
-    bias: torch.Tensor | None
+class Attention(Protocol):
+    """The cache and the routes of a planned step."""
 
-    @classmethod
-    def load(cls, weights: Weights, outputs: Mapping[str, int], inputs: int, has_bias: bool) -> "Linear":
-        """Fuses the named projections, which take one input, into one matrix product."""
-        weight = weights.read_fused({f"{name}.weight": size for name, size in outputs.items()}, inputs)
-        biases = {f"{name}.bias": size for name, size in outputs.items()}
-        return cls(weight, weights.read_fused(biases) if has_bias else None)
+    def destination(self, layer: int) -> Destination:
+        """Where the step's keys and values go."""
 
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        return F.linear(values, self.weight, self.bias)
+    def read(self, layer: int, query: torch.Tensor) -> torch.Tensor:
+        """Attends to the cache, once they are in it. Both tensors are [token, head, dim]."""
 
 
 class SelfAttention:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int, ops: ModuleType) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, name: str, index: int, inputs: int | None = None
+    ) -> None:
+        """`index` is the layer's number in the cache. `inputs` is the hidden size unless it is given."""
         heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        self._index, self._ops, self._eps = index, ops, config.rms_norm_eps
-        self._head_counts, self._head_dim = (heads, kv_heads, kv_heads), dim
-        sizes = {f"{name}.{part}_proj": n * dim for part, n in zip("qkv", self._head_counts, strict=True)}
-        self._qkv = Linear.load(weights, sizes, config.hidden_size, config.qkv_bias)
-        self.output = Linear.load(
+        self._index, self._ops, self._eps = index, ops_for(weights.device), config.rms_norm_eps
+        self._num_heads, self._head_dim = heads, dim
+        sizes = {f"{name}.q_proj": heads * dim} | {f"{name}.{part}_proj": kv_heads * dim for part in "kv"}
+        self.qkv = load_linear(weights, sizes, inputs or config.hidden_size, config.qkv_bias)
+        self.output = load_linear(
             weights, {f"{name}.o_proj": config.hidden_size}, heads * dim, config.output_bias
         )
         self._head_norms = None
@@ -51,104 +48,83 @@ class SelfAttention:
         self.transform: HeadTransform | None = None
         """Of the queries and keys. It must leave the attention weights as they are."""
 
-    def transform_values(self, gain: torch.Tensor) -> None:
-        """From now on, values are `hadamard(value * gain)`, which the output projection undoes.
-
-        `gain` is [KV heads, dim]. Both steps become part of the weights, and cost nothing per token.
-        """
-        kv_heads, dim = gain.shape
-        for tensor in (self._qkv.weight, self._qkv.bias):
-            if tensor is not None:
-                by_input = tensor[-kv_heads * dim :].view(kv_heads, dim, -1).permute(2, 0, 1)
-                by_input.copy_(hadamard(by_input * gain))
-        readers = self.value_readers
-        readers.copy_(hadamard(readers * inverse_gain(gain)[:, None]))
-
-    @property
-    def value_readers(self) -> torch.Tensor:
-        """The output projection as [output, KV head, query head of its group, dim]."""
-        weight = self.output.weight
-        return weight.view(len(weight), self._head_counts[-1], -1, self._head_dim)
-
-    def mix(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, attend: Attend) -> torch.Tensor:
-        """The heads' results side by side, before the output projection."""
-        heads = self._qkv(hidden).view(hidden.shape[0], -1, self._head_dim)
-        rotated = heads[:, : -self._head_counts[-1]]
-        self._ops.norm_and_rotate(rotated, cos, sin, self._head_norms, self._eps, self.transform)
-        query, key, value = heads.split_with_sizes(self._head_counts, dim=1)
-        return attend(self._index, query, key, value).flatten(1)
+    def mix(self, qkv: torch.Tensor, turns: torch.Tensor, attention: Attention) -> torch.Tensor:
+        """From the output of `self.qkv` to the input of `self.output`."""
+        heads = qkv.view(len(qkv), -1, self._head_dim)
+        destination = attention.destination(self._index)
+        self._ops.rotate_and_write(heads, turns, self._head_norms, self._eps, self.transform, destination)
+        return attention.read(self._index, heads[:, : self._num_heads]).flatten(1)
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str, ops: ModuleType) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
         outer, inner, has_bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self._ops = ops
-        self._gate_up = Linear.load(
-            weights, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, outer, has_bias
+        self._norm = load_norm(config, weights, f"{layer}.post_attention_layernorm")
+        self._gate_up = load_linear(
+            weights, {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}, outer, has_bias
         )
-        self._down = Linear.load(weights, {f"{name}.down_proj": outer}, inner, has_bias)
+        self._down = load_linear(weights, {f"{layer}.mlp.down_proj": outer}, inner, has_bias)
 
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._down(self._ops.silu_and_mul(self._gate_up(hidden)))
+    def add_to(self, residual: torch.Tensor) -> None:
+        self._down.add_to(residual, self._gate_up.gated(residual, self._norm))
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, index: int, ops: ModuleType) -> None:
-        name = f"model.layers.{index}"
-        self.attention_norm = weights.read(f"{name}.input_layernorm.weight", config.hidden_size)
-        self.attention = SelfAttention(config, weights, f"{name}.self_attn", index, ops)
-        self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", config.hidden_size)
-        self.mlp = Mlp(config, weights, f"{name}.mlp", ops)
+    def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int) -> None:
+        self.attention_norm = load_norm(config, weights, f"{name}.input_layernorm")
+        self.attention = SelfAttention(config, weights, f"{name}.self_attn", index)
+        self.mlp = Mlp(config, weights, name)
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, first_layer: int = 0) -> None:
+        """A draft model's layers are numbered on from the target's, starting at `first_layer`."""
         self.config = config
         self.device = weights.device
-        self._ops = _ops_for(weights.device)
-        self._eps = config.rms_norm_eps
+        self.first_layer = first_layer
         self.rotary = Rotary(config.rope, config.head_dim, weights.device)
         table_shape = config.vocab_size, config.hidden_size
-        self._embedding = weights.read("model.embed_tokens.weight", *table_shape)
-        self.layers = [Layer(config, weights, index, self._ops) for index in range(config.num_hidden_layers)]
-        self._final_norm = weights.read("model.norm.weight", config.hidden_size)
-        self._head = (
-            self._embedding if config.tie_word_embeddings else weights.read("lm_head.weight", *table_shape)
+        self.embedding = weights.read("model.embed_tokens.weight", *table_shape)
+        self.layers = [
+            Layer(config, weights, f"model.layers.{number}", first_layer + number)
+            for number in range(config.num_hidden_layers)
+        ]
+        self._final_norm = load_norm(config, weights, "model.norm")
+        self._head = plain_linear(
+            self.embedding if config.tie_word_embeddings else weights.read("lm_head.weight", *table_shape)
         )
 
     @property
     def kv_scales(self) -> dict[int, tuple[float, float]]:
         """The checkpoint's key and value scales, for the layers that have them."""
-        return {
-            index: scales for index, layer in enumerate(self.layers) if (scales := layer.attention.kv_scales)
-        }
+        layers = enumerate(self.layers, self.first_layer)
+        return {index: scales for index, layer in layers if (scales := layer.attention.kv_scales)}
 
     def forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, rows: torch.Tensor | None = None
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        attention: Attention,
+        rows: torch.Tensor | None = None,
+        tap: Tap | None = None,
     ) -> torch.Tensor:
         """The final hidden states of the given rows, or of all tokens."""
-        add_rms_norm = self._ops.add_rms_norm
-        cos, sin = self.rotary.cos_sin(positions)
-        hidden = F.embedding(tokens, self._embedding)
-        residual = torch.zeros_like(hidden)
-        for layer in self.layers:
-            add_rms_norm(hidden, residual, layer.attention_norm, self._eps)
-            hidden = layer.attention.mix(hidden, cos, sin, attend)
+        turns = self.rotary.turns(positions)
+        residual = F.embedding(tokens, self.embedding)
+        for number, layer in enumerate(self.layers):
+            if tap:
+                tap(number, residual)
+            qkv = layer.attention.qkv.normed(residual, layer.attention_norm)
+            mixed = layer.attention.mix(qkv, turns, attention)
             if rows is not None and layer is self.layers[-1]:
-                hidden, residual = hidden[rows], residual[rows]  # the others have left their last keys
-            hidden = layer.attention.output(hidden)
-            add_rms_norm(hidden, residual, layer.mlp_norm, self._eps)
-            hidden = layer.mlp(hidden)
-        add_rms_norm(hidden, residual, self._final_norm, self._eps)
-        return hidden
+                mixed, residual = mixed[rows], residual[rows]  # the others have left their last keys
+            layer.attention.output.add_to(residual, mixed)
+            layer.mlp.add_to(residual)
+        return self._final_norm(residual)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return F.linear(hidden, self._head)
+        return self._head(hidden)
 
 
-def _ops_for(device: torch.device) -> ModuleType:
-    if device.type == "cpu":
-        return torch_ops
-    from fmha_serve.models import triton_ops  # a CPU install has no Triton
-
-    return triton_ops
+def load_norm(config: ModelConfig, weights: Weights, name: str) -> Norm:
+    return Norm(weights.read(f"{name}.weight", config.hidden_size), config.rms_norm_eps)

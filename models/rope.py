@@ -12,13 +12,11 @@ class Rotary:
         natural = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
         slowed = _share_slowed(rope, natural)
         self._frequencies = (natural * (1 - slowed) + natural / rope.factor * slowed).to(device)
-        self._gain = _yarn_gain(rope) if rope.rope_type == "yarn" else 1.0
+        self._gain = torch.tensor(_yarn_gain(rope) if rope.rope_type == "yarn" else 1.0, device=device)
 
-    def cos_sin(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """FP32 [tokens, head_dim / 2] each. Made once a step, so no table grows with the context."""
-        angles = positions[:, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self._gain == 1 else (cos * self._gain, sin * self._gain)
+    def turns(self, positions: torch.Tensor) -> torch.Tensor:
+        """cos + i sin as [tokens, head_dim / 2]. Made once a step, so no table grows with the context."""
+        return torch.polar(self._gain, positions[:, None] * self._frequencies)
 
 
 def _share_slowed(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor | float:

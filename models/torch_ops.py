@@ -3,40 +3,41 @@
 import torch
 import torch.nn.functional as F
 
+from fmha_serve.kvcache.write import Destination, write_kv
 from fmha_serve.models.head_transform import HeadTransform
 
 
-def add_rms_norm(hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
-    """Adds `hidden` [tokens, width] to `residual`, then overwrites it with the norm of the sum."""
-    residual += hidden
-    hidden.copy_(_rms_norm(residual, weight, eps))
+def rms_norm(values: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return (F.rms_norm(values.float(), values.shape[-1:], eps=eps) * weight).to(values.dtype)
 
 
-def norm_and_rotate(
+def rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """RoPE of `heads` [token, head, dim], by the turns that `Rotary` gives."""
+    low, high = heads.chunk(2, dim=-1)
+    cos, sin = turns.real[:, None], turns.imag[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def rotate_and_write(
     heads: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
+    turns: torch.Tensor,
     norm_weights: torch.Tensor | None,
     eps: float,
-    transform: HeadTransform | None = None,
+    transform: HeadTransform | None,
+    destination: Destination,
 ) -> None:
-    """Applies RoPE in place to the query and key `heads` [tokens, heads, dim], after a norm of each.
+    """Takes queries, keys and values as one [token, head, dim]. Queries change in place; the rest is cached.
 
-    `cos` and `sin` are FP32 [tokens, dim / 2]. `norm_weights` is [heads, dim], or None for no norm.
-    `transform` comes last.
+    Each query and key is normed by its row of `norm_weights`, if given, then turned, then transformed.
     """
-    normed = heads.float() if norm_weights is None else _rms_norm(heads, norm_weights, eps)
-    low, high = normed.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    heads.copy_(rotated if transform is None else transform(rotated))
+    kv_heads = destination.pages.layout.num_kv_heads
+    turned = heads[:, :-kv_heads].float()
+    turned = rotate(turned if norm_weights is None else rms_norm(turned, norm_weights, eps), turns)
+    heads[:, :-kv_heads] = turned if transform is None else transform(turned)
+    write_kv(*destination, heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:])
 
 
 def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
     """silu(gate) * up, from [tokens, gate | up]."""
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
-
-
-def _rms_norm(values: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return F.rms_norm(values.float(), values.shape[-1:], eps=eps) * weight

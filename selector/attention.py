@@ -1,7 +1,8 @@
 """The route table at work: the one object through which a model reaches attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ import torch
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.registry import libraries
-from fmha_serve.core.batch import Batch, BatchLimits
-from fmha_serve.core.case import Phase
+from fmha_serve.core.batch import NO_SLOT, Batch, BatchLimits, PaddedStep
+from fmha_serve.core.case import Phase, Role
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.manager import KVCacheManager
 from fmha_serve.kvcache.sharing import with_shared_runs
-from fmha_serve.kvcache.write import write_kv
+from fmha_serve.kvcache.write import Destination, write_kv
 from fmha_serve.selector.selector import prevents_graphs
 from fmha_serve.selector.self_test import build_kernels, check_kernels
 
@@ -28,18 +29,18 @@ class _LiveRoute:
 
 
 class RoutedAttention:
-    def __init__(self, manager: KVCacheManager, limits: BatchLimits) -> None:
+    def __init__(self, manager: KVCacheManager, limits: BatchLimits, role: Role = Role.TARGET) -> None:
+        """Serves those of the manager's layers that have this role."""
         self._manager = manager
         self._limits = limits
-        routes = manager.routes.routes
+        routes = [route for route in manager.routes.routes if route.case.layer.role is role]
         self._live = [_LiveRoute(*pair) for pair in zip(routes, build_kernels(routes, limits), strict=True)]
         self._kernels = {
             (layer, live.route.case.phase): live.kernel for live in self._live for layer in live.route.layers
         }
         rules = ((route.case.phase, libraries()[route.library].sharing_rule(route.case)) for route in routes)
         self._sharing_rules = {phase: rule for phase, rule in rules if rule}
-        # A graph pads its batch, and may so hold more tokens than any real step.
-        capacity = limits.max_tokens + limits.max_requests * max(route.case.query_len for route in routes)
+        capacity = max(limits.max_rows(route.case) for route in routes)
         self._slot_buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
         self._slots = self._slot_buffer[:0]
         self._tokens_of: dict[Phase, slice] = {}
@@ -48,6 +49,11 @@ class RoutedAttention:
     def capturable(self) -> bool:
         """Whether a step with no prefill can run under a CUDA graph."""
         return not any(prevents_graphs(live.route) for live in self._live)
+
+    @cached_property
+    def captures_prefill(self) -> bool:
+        """Whether any step can, if it is planned with `pad_to`."""
+        return all(libraries()[live.route.library].pads_steps for live in self._live)
 
     def self_test(self) -> None:
         """Runs every route on pages of its own, and raises a `SetupError` if any fails or is wrong."""
@@ -58,23 +64,42 @@ class RoutedAttention:
         """Whether `plan` ever finds shared pages worth reading once."""
         return bool(self._sharing_rules)
 
-    def plan(self, batches: Sequence[Batch]) -> bool:
+    def plan(self, batches: Sequence[Batch], pad_to: int | None = None) -> bool:
         """Prepares a step whose tokens are those of `batches`, end to end: one batch for each phase.
 
         Gives whether the step has shared runs, and so needs the graph that was captured with them.
+        With `pad_to`, the step has that many rows, and the results of the spare ones are undefined.
+        Its launches then depend only on that number, on its phases and on whether it has shared runs.
         """
-        batches = [with_shared_runs(batch, self._sharing_rules.get(batch.phase)) for batch in batches]
-        self._slots = upload(np.concatenate([batch.slots for batch in batches]), self._slot_buffer)
+        slots = [batch.slots for batch in batches]
         self._tokens_of = {}
-        start = 0
+        start, shares = 0, False
         for batch in batches:
+            batch = with_shared_runs(batch, self._sharing_rules.get(batch.phase))
+            shares |= batch.shared_runs is not None
             self._tokens_of[batch.phase] = slice(start, start + batch.num_tokens)
+            if pad_to and self.captures_prefill:
+                batch = replace(batch, graphed=True, padded_step=PaddedStep(pad_to, start))
+                self._tokens_of[batch.phase] = slice(None)
             start += batch.num_tokens
             for live in self._live:
                 if live.route.case.phase is batch.phase:
                     live.kernel.plan(batch)
                     live.calls += len(live.route.layers)  # here, since a graph's replay runs no Python
-        return any(batch.shared_runs is not None for batch in batches)
+        if pad_to:
+            slots.append(np.full(pad_to - start, NO_SLOT))
+        self._slots = upload(np.concatenate(slots), self._slot_buffer)
+        return shares
+
+    def destination(self, layer: int) -> Destination:
+        return Destination(self._manager.pages[layer], self._slots)
+
+    def read(self, layer: int, query: torch.Tensor, sinks: torch.Tensor | None = None) -> torch.Tensor:
+        """Attends to the cache, which holds the step's keys and values by now. Graph-safe."""
+        pages, out = self._manager.pages[layer], query.new_empty(query.shape)
+        for phase, tokens in self._tokens_of.items():
+            self._kernels[layer, phase].run(query[tokens], pages, out[tokens], sinks)
+        return out
 
     def attend(
         self,
@@ -84,13 +109,9 @@ class RoutedAttention:
         value: torch.Tensor,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Caches the step's keys and values, then attends. All are [token, head, dim]. Graph-safe."""
-        pages = self._manager.pages[layer]
-        write_kv(pages, self._slots, key, value)
-        out = query.new_empty(query.shape)
-        for phase, tokens in self._tokens_of.items():
-            self._kernels[layer, phase].run(query[tokens], pages, out[tokens], sinks)
-        return out
+        """Caches the step's keys and values as they are, then attends. All are [token, head, dim]."""
+        write_kv(*self.destination(layer), key, value)
+        return self.read(layer, query, sinks)
 
     def reset_calls(self) -> None:
         for live in self._live:
@@ -98,7 +119,5 @@ class RoutedAttention:
 
     def report(self) -> dict[str, Any]:
         """The route table, with how many layer calls each route has served."""
-        report = self._manager.routes.to_json()
-        for row, live in zip(report["routes"], self._live, strict=True):
-            row["calls"] = live.calls
-        return report
+        rows = [live.route.to_json() | {"calls": live.calls} for live in self._live]
+        return {"routes": rows, "warnings": list(self._manager.routes.warnings)}

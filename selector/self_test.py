@@ -1,7 +1,11 @@
 """Builds each route's kernel and proves it on the real device, before the server is ready."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
+
+import torch
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
@@ -38,9 +42,13 @@ def build_kernels(routes: Sequence[Route], limits: BatchLimits) -> list[Kernel]:
 
 def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) -> None:
     faults: list[str] = []
-    for route, kernel in kernels:
+    # A first run is mostly compilation, and compilers release the interpreter lock.
+    on_gpu = any(route.case.device.torch_name == "cuda" for route, _ in kernels)
+    with ThreadPoolExecutor(None if on_gpu else 1) as pool:
+        runs = [pool.submit(copy_context().run, _run_probes, *pair, limits) for pair in kernels]
+    for (route, _), run in zip(kernels, runs, strict=True):
         with _noting_failure(route, faults):
-            error = max(_errors(route, kernel, limits))
+            error = max(probe.error(out) for probe, out in run.result())
             limit = MAX_ERROR_WITH_FP8_QUERIES if route.rounds_queries else MAX_ERROR
             if error > limit:
                 faults.append(
@@ -50,15 +58,19 @@ def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) 
         raise SetupError(faults)
 
 
-def _errors(route: Route, kernel: Kernel, limits: BatchLimits) -> Iterator[float]:
+def _run_probes(route: Route, kernel: Kernel, limits: BatchLimits) -> list[tuple[Probe, torch.Tensor]]:
     requests = _requests(route, limits)
     probes = [Probe(route, requests)]
     if libraries()[route.library].sharing_rule(route.case):
         longest = max(requests)
         probes.append(Probe(route, [longest] * min(3, limits.max_requests), shared_len=longest[0] // 2))
+    query = probes[0].query
+    kernel.load(query, probes[0].layers[0], query.new_empty(query.shape), probes[0].sinks)
+    results = []
     for probe in probes:
         kernel.plan(with_shared_runs(probe.batch, ALWAYS_SHARE))
-        yield probe.error(probe.run(kernel))
+        results.append((probe, probe.run(kernel)))
+    return results
 
 
 def _requests(route: Route, limits: BatchLimits) -> list[tuple[int, int]]:

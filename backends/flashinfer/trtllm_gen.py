@@ -8,6 +8,7 @@ from flashinfer.prefill import trtllm_batch_context_with_kv_cache
 from flashinfer.utils import get_trtllm_gen_multi_ctas_kv_counter_bytes
 
 from fmha_serve.backends.flashinfer.tables import DeviceTables
+from fmha_serve.backends.library import Kernel
 from fmha_serve.core.batch import Batch, BatchLimits, starts_of
 from fmha_serve.core.case import AttentionCase, Dtype, Phase
 from fmha_serve.core.tensors import TORCH_DTYPES, upload
@@ -17,7 +18,7 @@ from fmha_serve.kvcache.pools import LayerPages
 FP8 = TORCH_DTYPES[Dtype.FP8]
 
 
-class TrtllmGenKernel:
+class TrtllmGenKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits, *, rounds_queries: bool) -> None:
         self._case = case
         self._rounds_queries = rounds_queries
@@ -86,7 +87,7 @@ class TrtllmGenKernel:
             "seq_lens": tables.kv_lens,
             "bmm1_scale": layer.softmax_scale * keys.scale,
             "bmm2_scale": out_scale,
-            "window_left": layer.window - 1 if layer.window else -1,
+            "window_left": layer.window_left,
             "sinks": sinks,
             "out": out,
             "lse": log2_sums,

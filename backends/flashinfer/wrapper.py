@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
+from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.statistics import finish_softmax
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
@@ -17,7 +18,7 @@ from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.pools import LayerPages
 
 
-class WrapperKernel:
+class WrapperKernel(Kernel):
     def __init__(self, backend: str, case: AttentionCase, limits: BatchLimits) -> None:
         self._backend = backend
         self._case = case
@@ -41,7 +42,7 @@ class WrapperKernel:
             case.page_size,
             causal=True,
             sm_scale=layer.softmax_scale,
-            window_left=layer.window - 1 if layer.window else -1,
+            window_left=layer.window_left,
             q_data_type=TORCH_DTYPES[layer.dtype],
             kv_data_type=TORCH_DTYPES[case.kv_dtype],
             uniform_q_len=case.query_len if batch.graphed else None,

@@ -5,6 +5,7 @@ import torch
 from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
 from fmha_serve.backends.flashinfer.tables import DeviceTables
+from fmha_serve.backends.library import Kernel
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase
 from fmha_serve.kvcache.pools import LayerPages
@@ -13,7 +14,7 @@ WORKSPACE_BYTES = 64 << 20
 """8 MiB of semaphores, then partial results. It splits keys only while it has idle SMs, so these are few."""
 
 
-class XqaKernel:
+class XqaKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
         self._case = case
         self._tables = DeviceTables(case, limits)
@@ -42,7 +43,7 @@ class XqaKernel:
             tables.max_kv_len,
             bmm1_scale=layer.softmax_scale * pages.keys.scale,
             bmm2_scale=pages.values.scale,
-            window_left=layer.window - 1 if layer.window else -1,
+            window_left=layer.window_left,
             out=out,
             sinks=sinks,
             kv_layout="HND",

@@ -14,6 +14,7 @@ class Native(FmhaLibrary):
     head_dims = range(16, 257, 16)
     quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
     converts_cache = True
+    pads_steps = True
 
     def sharing_rule(self, case: AttentionCase) -> SharingRule | None:
         return sharing_rule(case)

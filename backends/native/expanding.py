@@ -2,7 +2,8 @@
 
 The Hopper kernel unpacks a tile each time that a block reads it, which costs a seventh more than a
 16-bit cache. A long prompt reads each tile hundreds of times, so it pays to unpack the batch's pages
-into scratch pages first. A batch that does not fit them, or reads too little, is unpacked as it is read.
+into scratch pages first. A batch that does not fit them, reads too little or is graphed, is unpacked
+as it is read.
 """
 
 import math
@@ -11,10 +12,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.native.kernels.expand import expand_pages
 from fmha_serve.backends.native.launcher import NativeKernel, unpacked_scale
 from fmha_serve.backends.native.tiling import choose_tiling
-from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
+from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.layout import PoolLayout, bytes_per_token
@@ -27,7 +29,7 @@ MIN_READS = {Dtype.FP8: 20, Dtype.FP8_NVFP4: 14, Dtype.NVFP4: 8}
 VALUES_PER_PROGRAM = 8192
 
 
-class ExpandingKernel:
+class ExpandingKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
         layer = case.layer
         self._case = case
@@ -39,11 +41,10 @@ class ExpandingKernel:
         self._page_ids = torch.zeros(self._num_pages, dtype=torch.int32, device=case.device.torch_name)
         self._direct = NativeKernel(case, limits)
         self._wide = NativeKernel(replace(case, kv_dtype=layer.dtype), limits)
-        self._is_loaded = False
 
     def plan(self, batch: Batch) -> None:
         self._batch = batch
-        self._expands = len(batch.page_ids) <= self._num_pages and self._pays(batch)
+        self._expands = not batch.graphed and len(batch.page_ids) <= self._num_pages and self._pays(batch)
         if self._expands:
             upload(batch.page_ids, self._page_ids)
             self._wide.plan(replace(batch, page_ids=np.arange(len(batch.page_ids), dtype=np.int32)))
@@ -63,20 +64,16 @@ class ExpandingKernel:
         sinks: torch.Tensor | None = None,
         stats: torch.Tensor | None = None,
     ) -> None:
-        if not self._is_loaded:
-            # Both ways run now, on the first token, so that neither compiles when a batch first needs it.
-            self._is_loaded = True
-            planned = self._batch
-            first_token = Batch.of(planned.phase, planned.page_size, [1], [1], [[NULL_PAGE]])
-            for kernel in (self._direct, self._wide):
-                kernel.plan(first_token)
-            self._direct.run(query, pages, out, sinks, stats)
-            self._wide.run(query, self._expand(pages, 1), out, sinks, stats)
-            self.plan(planned)
         if self._expands:
             self._wide.run(query, self._expand(pages, len(self._batch.page_ids)), out, sinks, stats)
         else:
             self._direct.run(query, pages, out, sinks, stats)
+
+    def load(
+        self, query: torch.Tensor, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
+    ) -> None:
+        self._direct.load(query, pages, out, sinks)
+        self._wide.load(query, self._expand(pages, 1), out, sinks)
 
     def _expand(self, pages: LayerPages, num_pages: int) -> LayerPages:
         layout, scratch = pages.layout, self._scratch

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.native.kernels.few_rows import attend_few_rows
 from fmha_serve.backends.native.kernels.hopper import attend_on_hopper
 from fmha_serve.backends.native.kernels.many_rows import attend_many_rows
@@ -25,7 +26,7 @@ from fmha_serve.backends.native.tiling import (
     next_power_of_2,
     sharing_rule,
 )
-from fmha_serve.core.batch import Batch, BatchLimits
+from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, Phase
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.pools import LayerPages, PagedTensor
@@ -39,16 +40,16 @@ REGISTERS_PER_SM = 1 << 16
 PAIRS_PER_WORD = {Dtype.FP8: 2, Dtype.NVFP4: 4}
 
 
-class NativeKernel:
+class NativeKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
         layer, device = case.layer, case.device.torch_name
-        self._layer = layer
+        self._layer, self._phase = layer, case.phase
         self._own = _Pass(case, choose_tiling(case), is_shared=False)
         self._shared = None
         if sharing_rule(case):
             self._shared = _Pass(case, choose_tiling(replace(case, phase=Phase.PREFILL)), is_shared=True)
         max_tokens = limits.tokens_in(case)
-        plan_size = max_plan_size(*self._divisions, max_tokens, limits.max_pages(case.page_size))
+        plan_size = max_plan_size(*self._divisions, limits.max_rows(case), limits.max_pages(case.page_size))
         self._plan_buffer = torch.empty(plan_size, dtype=torch.int32, device=device)
         part_rows = max(1, max_parts(*self._divisions, max_tokens)) * layer.num_heads
         self._part_outs = torch.empty(part_rows * layer.head_dim, dtype=torch.float32, device=device)
@@ -57,7 +58,6 @@ class NativeKernel:
         # The merge needs only the output's shape, so that all phases and KV dtypes share its kernels.
         shape_only = Geometry(1, layer.num_heads, layer.head_dim, OVERLAPPED=self._own.geometry.OVERLAPPED)
         self._merge_constants = _constants(shape_only)
-        self._merges_are_loaded = False
         self.constants = _constants(self._own.geometry)
 
     @property
@@ -84,16 +84,17 @@ class NativeKernel:
         if self._shared and plan.shared:
             self._shared.launch(plan.shared, tensors, numbers)
         self._own.launch(plan.own, tensors, numbers)
-        if not self._merges_are_loaded:  # all of them now, so that none compiles when a batch first needs it
-            for tiling in MERGE_TILINGS:
-                self._merge(results, 0, tiling)
-            self._merges_are_loaded = True
         if plan.num_merges:
-            self._merge(
-                results,
-                plan.num_merges,
-                choose_merge(plan.likely_parts),
-            )
+            self._merge(results, plan.num_merges, choose_merge(plan.likely_parts))
+
+    def load(
+        self, query: torch.Tensor, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
+    ) -> None:
+        first_token = Batch.of(self._phase, pages.layout.page_size, [1], [1], [[NULL_PAGE]])
+        self.plan(replace(first_token, shared_runs=()))
+        self.run(query, pages, out, sinks)
+        for tiling in MERGE_TILINGS:
+            self._merge(Results(out, sinks, None, self._part_outs, self._part_stats), 0, tiling)
 
     def _merge(self, results: Results, num_merges: int, tiling: MergeTiling) -> None:
         layer = self._layer

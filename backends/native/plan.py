@@ -6,7 +6,7 @@ contribute to has a *part* from each, and a last kernel merges them.
 
 The array holds the merges; then for each pass its entries and its segments; then the page ids. An
 entry is a query token and the first of the parts that this pass gives it. Under a CUDA graph, where
-each table begins depends only on the number of requests.
+a pass's tables begin depends only on the number of rows that the kernel is given.
 """
 
 from collections.abc import Sequence
@@ -80,9 +80,10 @@ def _pass_size(division: Division, entries: int, blocks: int) -> int:
 
 def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division | None) -> Plan:
     runs = batch.shared_runs if shared else None
-    passes = [_own_pass(batch, window, runs or (), own)]
+    num_rows, first_row = batch.padded_step or (batch.num_tokens, 0)
+    passes = [_own_pass(batch, window, runs, own, num_rows)]
     if shared and runs is not None:
-        passes.append(_shared_pass(batch, runs, shared))
+        passes.append(_shared_pass(batch, runs, shared, num_rows))
     schedules = [one.schedule() for one in passes]
     first_parts, parts_of_token = _number_parts(passes, schedules)
 
@@ -90,11 +91,11 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
     split = np.flatnonzero(is_split)
     num_merges, likely_parts = len(split), int(parts_of_token.max())
     if batch.graphed:
-        likely_parts = sum(one.division.likely_pieces(batch.num_tokens) for one in passes)
-        can_be_split = own.max_cuts * own.tokens_per_block if runs is None else batch.num_tokens
-        num_merges = min(batch.num_tokens, can_be_split)
+        likely_parts = sum(one.division.likely_pieces(num_rows) for one in passes)
+        can_be_split = own.max_cuts * own.tokens_per_block if runs is None else num_rows
+        num_merges = min(num_rows, can_be_split)
     merges = np.zeros((num_merges, MERGE_FIELDS), np.int32)
-    merges[: len(split)] = np.stack((split, first_parts[0][split], parts_of_token[split]), axis=1)
+    merges[: len(split)] = np.stack((split + first_row, first_parts[0][split], parts_of_token[split]), axis=1)
 
     pages_at = merges.size + sum(_pass_size(one.division, one.max_entries, one.max_blocks) for one in passes)
     packed = np.zeros(pages_at + len(batch.page_ids), np.int32)
@@ -103,13 +104,15 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
     for one, schedule, firsts in zip(passes, schedules, first_parts, strict=True):
         segments_at = entries_at + one.max_entries * ENTRY_FIELDS
         end = entries_at + _pass_size(one.division, one.max_entries, one.max_blocks)
-        packed[entries_at:segments_at].reshape(-1, ENTRY_FIELDS)[: len(firsts)] = np.stack(
-            (one.tokens, firsts), 1
-        )
+        entries = packed[entries_at:segments_at].reshape(-1, ENTRY_FIELDS)[
+            first_row : first_row + len(firsts)
+        ]
+        entries[:, 0], entries[:, 1] = one.tokens + first_row, firsts
         table = packed[segments_at:end].reshape(-1, SEGMENT_FIELDS)
         num_lists = _fill_segments(
             table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
         )
+        table[:, 0] += first_row
         launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
         entries_at = end
     return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges, likely_parts)
@@ -133,11 +136,13 @@ def _number_parts(passes: Sequence[_Pass], schedules: Sequence[Schedule]) -> tup
     ), parts_of_token
 
 
-def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], division: Division) -> _Pass:
+def _own_pass(
+    batch: Batch, window: int | None, runs: Sequence[SharedRun] | None, division: Division, num_rows: int
+) -> _Pass:
     requests, skipped, num_tokens = _blocks_of(batch.query_lens, division.tokens_per_block)
     first_positions = (batch.kv_lens - batch.query_lens)[requests] + skipped
     shared_keys = np.zeros_like(batch.kv_lens)
-    for run in runs:
+    for run in runs or ():
         shared_keys[run.requests] = run.end_page * batch.page_size
     first_keys = shared_keys[requests]
     if window:
@@ -153,12 +158,12 @@ def _own_pass(batch: Batch, window: int | None, runs: Sequence[SharedRun], divis
         first_keys,
         end_keys,
         division,
-        len(tokens),
-        len(requests),
+        num_rows,
+        len(requests) if runs is None else num_rows,  # so that the shared pass begins at a fixed place
     )
 
 
-def _shared_pass(batch: Batch, runs: Sequence[SharedRun], division: Division) -> _Pass:
+def _shared_pass(batch: Batch, runs: Sequence[SharedRun], division: Division, num_rows: int) -> _Pass:
     """Every row sees every key of its run, as if it stood at the last of them."""
     members: Ints = np.concatenate([np.zeros(0, np.int32), *(run.requests for run in runs)])
     query_len = int(batch.query_lens[0])
@@ -168,9 +173,9 @@ def _shared_pass(batch: Batch, runs: Sequence[SharedRun], division: Division) ->
     sizes, readers, first_pages, end_pages = np.array(facts, np.int32).reshape(-1, 4).T
     owners, _, num_tokens = _blocks_of(sizes * query_len, division.tokens_per_block)
     first_keys, end_keys = first_pages[owners] * batch.page_size, end_pages[owners] * batch.page_size
-    most = MAX_LEVELS * batch.num_tokens
+    most = MAX_LEVELS * num_rows
     return _Pass(
-        tokens, readers[owners], num_tokens, end_keys - 1, first_keys, end_keys, division, most, most
+        tokens, readers[owners], num_tokens, end_keys - 1, first_keys, end_keys, division, most, len(owners)
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.statistics import finish_softmax
 from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import AttentionCase
@@ -19,7 +20,7 @@ MAX_SCORES = 1 << 26
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class SdpaKernel:
+class SdpaKernel(Kernel):
     def __init__(self, case: AttentionCase) -> None:
         self._layer = case.layer
         self._device = case.device.torch_name

@@ -54,5 +54,4 @@ if __name__ == "__main__":
             )
             problem = probe.Probe(Route(case, (0,), "native"), [(40, new)])
             kernel = Native().build(case, BatchLimits(4, 64, 512))
-            kernel.plan(problem.batch)
-            problem.run(kernel)
+            kernel.load(problem.query, problem.layers[0], problem.query.clone(), None)

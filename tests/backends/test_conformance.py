@@ -256,21 +256,26 @@ def test_pages_past_two_to_the_31_elements(deploy, setup, phase):
     torch.cuda.empty_cache()  # other test processes may share the card
 
 
+def recorded(function):
+    """A function that replays this one's CUDA graph, and gives its result."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return lambda: graph.replay() or result
+
+
 def replay_and_check(layer, phase, captured, steps):
     """Captures a padded batch, and replays it for each list of rows, with NaN in the padding."""
     new = QUERY_LENS[phase]
     inputs = layer.projections(captured.num_tokens)
     shares = layer.attention.plan([captured])
-    layer.attention.attend(0, *inputs, layer.sinks)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = layer.attention.attend(0, *inputs, layer.sinks)
+    replay = recorded(lambda: layer.attention.attend(0, *inputs, layer.sinks))
     for rows in steps:
         for tensor, fresh in zip(inputs, layer.projections(captured.num_tokens), strict=True):
             tensor.copy_(fresh)[len(rows) * new :] = torch.nan
         assert layer.attention.plan([layer.batch(phase, rows, pad_to=captured.num_requests)]) == shares
-        graph.replay()
-        layer.check(phase, rows, inputs[0][: len(rows) * new], out[: len(rows) * new])
+        layer.check(phase, rows, inputs[0][: len(rows) * new], replay()[: len(rows) * new])
     assert not layer.pages.keys.as_pointers[0][0].any(), "padding was written to the null page"
 
 
@@ -291,3 +296,30 @@ def test_a_graph_replays_other_groups_of_sharers(deploy, eager_to_share, phase):
     long_prompt = layer.cached(16_384)
     one_group = [(layer.cached(own, after=long_prompt), new) for own in (0, 900, 31, 64, 5)]
     replay_and_check(layer, phase, captured, [sharing_rows(layer, new), one_group])
+
+
+@cases(["llama"], [DECODE, VERIFY], where=lambda library: library.pads_steps)
+def test_one_padded_step_serves_any_mix_of_requests(deploy, phase):
+    layer, new, num_rows = deploy(40_000), QUERY_LENS[phase], 64
+    inputs, long = layer.projections(num_rows), 9000 // layer.platform.shrink
+
+    def plan(generating, prompts):
+        rows = {phase: [(layer.cached(n), new) for n in generating]}
+        rows[PREFILL] = [(layer.cached(cached), length) for cached, length in prompts]
+        layer.attention.plan([layer.batch(*each) for each in rows.items()], pad_to=num_rows)
+        return rows
+
+    def attend():
+        return layer.attention.attend(0, *inputs, layer.sinks)
+
+    plan([0], [(0, 1)])
+    replay = recorded(attend) if layer.device == "cuda" else attend
+    for step in [([long, 5, 127], [(0, 35), (long, 9)]), ([40], [(70, 2)])]:
+        rows = plan(*step)
+        sizes = [sum(count for _, count in each) for each in rows.values()]
+        for tensor, fresh in zip(inputs, layer.projections(num_rows), strict=True):
+            tensor.copy_(fresh)[sum(sizes) :] = torch.nan
+        queries, outputs = (each[: sum(sizes)].split(sizes) for each in (inputs[0], replay()))
+        for part, query, out in zip(rows.items(), queries, outputs, strict=True):
+            layer.check(*part, query, out)
+    assert not layer.pages.keys.as_pointers[0][0].any(), "padding was written to the null page"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fmha_serve.backends.native.plan import max_parts, max_plan_size, plan_batch
 from fmha_serve.backends.native.schedule import Division
-from fmha_serve.core.batch import Batch
+from fmha_serve.core.batch import Batch, PaddedStep
 from fmha_serve.core.case import Phase
 from fmha_serve.kvcache.sharing import SharingRule, with_shared_runs
 
@@ -43,21 +43,22 @@ def segments_of(plan, launch, division):
 
 def check(batch, window, own, shared):
     plan = plan_batch(batch, window, own, shared)
-    assert len(plan.packed) <= max_plan_size(own, shared, batch.num_tokens, len(batch.page_ids))
+    num_rows, first_row = batch.padded_step or (batch.num_tokens, 0)
+    assert len(plan.packed) <= max_plan_size(own, shared, num_rows, len(batch.page_ids))
     owner = np.repeat(np.arange(batch.num_requests), batch.query_lens)
     ranges, parts = defaultdict(list), defaultdict(list)
     for launch, division in ((plan.own, own), (plan.shared, shared)):
         for walked in segments_of(plan, launch, division) if launch else ():
             for entries, first_key, end_key, head, part, pages in walked:
                 reached = slice(first_key // PAGE, -(-end_key // PAGE))
-                for token, first_part in entries:
+                for token, first_part in entries - (first_row, 0):
                     assert (
                         pages[reached] == batch.page_ids[batch.page_starts[owner[token]] :][reached]
                     ).all()
                     ranges[token, head].append((first_key, end_key))
                     parts[token, head].append(first_part + part if part >= 0 else None)
     merges = {
-        token: range(first, first + n)
+        token - first_row: range(first, first + n)
         for token, first, n in plan.packed[: 3 * plan.num_merges].reshape(-1, 3)
         if n
     }
@@ -100,6 +101,24 @@ def test_a_graphed_batch_covers_each_key_once_with_the_launches_that_were_captur
         batch = with_shared_runs(replace(batch, shared_runs=()), SharingRule(2, PAGE, 0))
     plan, expected = check(batch, None, own, SHARED), plan_batch(captured, None, own, SHARED)
     assert replace(plan, packed=None) == replace(expected, packed=None)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(lengths, st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=6),
+    st.integers(0, 10),
+    st.sampled_from([(Phase.PREFILL, False), (Phase.DECODE, False), (Phase.DECODE, True)]),
+)
+def test_a_batch_anywhere_in_a_padded_step_has_the_launches_that_were_captured(requests, first_row, kind):
+    phase, shares = kind
+    divisions = (PREFILL, None) if phase is Phase.PREFILL else (DECODE, SHARED)
+    sizes = [(cached, new if phase is Phase.PREFILL else 1) for cached, new, _ in requests]
+    padding = {"graphed": True, "shared_runs": () if shares else None}
+    captured = replace(batch_of(phase, [(0, 1)]), padded_step=PaddedStep(64, 0), **padding)
+    batch = batch_of(phase, sizes, [group for *_, group in requests])
+    batch = replace(batch, padded_step=PaddedStep(64, first_row), **padding)
+    plan = check(with_shared_runs(batch, SharingRule(2, PAGE, 0) if shares else None), None, *divisions)
+    assert replace(plan, packed=None) == replace(plan_batch(captured, None, *divisions), packed=None)
 
 
 def test_one_long_request_among_short_ones_is_shared_evenly():

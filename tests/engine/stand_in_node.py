@@ -20,7 +20,7 @@ from fmha_serve.core.device import installed_packages
 from fmha_serve.engine import deployment, engine, kernel_setup, startup
 from fmha_serve.engine.runner import Runner
 from fmha_serve.kvcache.write_kernel import write_kv_fused
-from fmha_serve.models import decoder, triton_ops
+from fmha_serve.models import decoder, linear, triton_ops
 from fmha_serve.models.weights import RandomWeights
 from fmha_serve.selector import attention
 from fmha_serve.server import cli
@@ -45,7 +45,7 @@ def act_as_a_gpu():
 
     compile_without_running(SM, load)
     deployment.detect_device = lambda: GpuOnCpu(SM, installed_packages())
-    decoder._ops_for = lambda device: triton_ops
+    linear.ops_for = decoder.ops_for = lambda device: triton_ops
     decoder.Decoder.logits = lambda self, hidden: torch.zeros(len(hidden), 256)
     attention.write_kv = write_kv_fused
     probe.Probe.error = lambda self, out: 0.0

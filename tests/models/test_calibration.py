@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from fmha_serve.core.case import Dtype
 from fmha_serve.kvcache.manager import CachedLayer
-from fmha_serve.models.calibration import calibrate
+from fmha_serve.models.calibration import OnePrompt, calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.weights import Checkpoint, RandomWeights
@@ -38,7 +38,7 @@ def run(model, sink=-torch.inf):
         return torch.einsum("hqk,khd->qhd", weights, value)
 
     tokens = torch.tensor(random_prompts(60)[0], device=DEVICE)
-    return model.forward(tokens, torch.arange(60, device=DEVICE), attend), cached
+    return model.forward(tokens, torch.arange(60, device=DEVICE), OnePrompt(model, 60, attend)), cached
 
 
 def edit(folder, change):

@@ -9,7 +9,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from fmha_serve.models import decoder, torch_ops, triton_ops
+from fmha_serve.core.batch import NO_SLOT
+from fmha_serve.core.case import Dtype, ScaleOrder
+from fmha_serve.core.device import detect_device
+from fmha_serve.kvcache.layout import PoolLayout
+from fmha_serve.kvcache.pools import allocate_pools
+from fmha_serve.kvcache.write import Destination
+from fmha_serve.models import decoder, linear, torch_ops, triton_ops
 from fmha_serve.models.head_transform import HeadTransform
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
@@ -31,40 +37,53 @@ def assert_close(actual, exact):
 
 @each_dtype
 @pytest.mark.parametrize("width", [576, 4096])
-def test_add_rms_norm(dtype, width):
-    (hidden, residual), weight = randn(2, 3, width, dtype=dtype), randn(width, dtype=dtype)
-    exact = [tensor.to(torch.float32, copy=True) for tensor in (hidden, residual)]
-    torch_ops.add_rms_norm(*exact, weight.float(), 0.1)
-    triton_ops.add_rms_norm(hidden, residual, weight, 0.1)
-    assert_close(hidden, exact[0])
-    assert_close(residual, exact[1])
+def test_rms_norm(dtype, width):
+    values, weight = randn(3, width, dtype=dtype), randn(width, dtype=dtype)
+    assert_close(triton_ops.rms_norm(values, weight, 0.1), torch_ops.rms_norm(values.float(), weight, 0.1))
 
 
-@each_dtype
-@pytest.mark.parametrize(("rotated", "head_dim", "normed"), [(12, 64, False), (40, 128, True), (3, 80, True)])
-def test_norm_and_rotate_changes_queries_and_keys_and_leaves_values(dtype, rotated, head_dim, normed):
-    heads, angles = randn(3, rotated + 2, head_dim, dtype=dtype), randn(3, head_dim // 2)
-    weights = randn(rotated, head_dim, dtype=dtype) if normed else None
-    exact = heads.to(torch.float32, copy=True)
-    torch_ops.norm_and_rotate(exact[:, :rotated], angles.cos(), angles.sin(), weights, 0.1)
-    triton_ops.norm_and_rotate(heads[:, :rotated], angles.cos(), angles.sin(), weights, 0.1)
-    assert_close(heads, exact)
-
-
-@each_dtype
 @pytest.mark.parametrize(
-    ("rotated", "head_dim", "normed"),
-    [(12, 64, False), (10, 128, True), (3, 80, True), (5, 96, False), (2, 256, True)],
+    ("dtype", "kv_dtype", "query_heads", "kv_heads", "head_dim", "normed", "transformed"),
+    [
+        (torch.float32, "fp32", 9, 3, 64, False, False),
+        (torch.bfloat16, "bf16", 32, 8, 128, True, False),
+        (torch.float16, "fp16", 2, 1, 80, True, False),
+        (torch.float32, "fp32", 10, 10, 96, False, True),
+        (torch.float16, "fp8", 4, 2, 256, True, True),
+        (torch.bfloat16, "nvfp4", 16, 8, 128, True, True),
+        (torch.float16, "nvfp4", 3, 1, 80, False, True),
+        (torch.float16, "fp8_nvfp4", 4, 4, 64, False, True),
+    ],
 )
-def test_norm_and_rotate_ends_with_the_transform(dtype, rotated, head_dim, normed):
-    heads, angles = randn(3, rotated + 2, head_dim, dtype=dtype), randn(3, head_dim // 2)
-    weights = randn(rotated, head_dim, dtype=dtype) if normed else None
-    centre, gain = randn(2, rotated, head_dim)
-    arguments = angles.cos(), angles.sin(), weights, 0.1, HeadTransform(centre, gain / head_dim**0.5)
-    exact = heads.to(torch.float32, copy=True)
-    torch_ops.norm_and_rotate(exact[:, :rotated], *arguments)
-    triton_ops.norm_and_rotate(heads[:, :rotated], *arguments)
-    assert_close(heads, exact)
+@pytest.mark.parametrize("scale_order", ScaleOrder)
+def test_rotate_and_write(dtype, kv_dtype, query_heads, kv_heads, head_dim, normed, transformed, scale_order):
+    turned = query_heads + kv_heads
+    heads, angles = randn(4, turned + kv_heads, head_dim, dtype=dtype), randn(4, head_dim // 2)
+    centre, gain = randn(2, turned, head_dim)
+    layout = PoolLayout(kv_heads, head_dim, 16, Dtype(kv_dtype), scale_order)
+    slots = torch.tensor([37, NO_SLOT, 16, 63], device=DEVICE)
+    results = []
+    for ops in (triton_ops, torch_ops):
+        pages, changed = allocate_pools({0: layout}, 4, detect_device(), {0: (0.5, 0.25)})[0], heads.clone()
+        ops.rotate_and_write(
+            changed,
+            torch.polar(torch.full_like(angles, 1.25), angles),
+            randn(turned, head_dim, dtype=dtype) if normed else None,
+            0.1,
+            HeadTransform(centre, gain / head_dim**0.5) if transformed else None,
+            Destination(pages, slots),
+        )
+        cached = (
+            side.read(torch.arange(4, device=DEVICE), torch.float32) for side in (pages.keys, pages.values)
+        )
+        results.append((changed[:, :query_heads], *cached))
+    (queries, keys, values), (exact_queries, exact_keys, exact_values) = results
+    assert_close(queries, exact_queries.float())
+    assert torch.equal(values, exact_values)
+    if not layout.kv_dtype.is_quantized:
+        assert_close(keys.to(dtype), exact_keys)
+    # A last bit that differs can send a value to the next code, but a wrong place or scale moves them all.
+    assert (keys - exact_keys).norm() < 0.05 * exact_keys.norm()
 
 
 @each_dtype
@@ -77,7 +96,8 @@ def test_silu_and_mul(dtype, width):
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, every engine test runs the decoder on these kernels")
 @pytest.mark.parametrize("variant", ["llama", "qwen3-yarn"])
 def test_the_decoder_gives_the_same_tokens_on_these_kernels(variant, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "_ops_for", lambda device: triton_ops)
+    for module in (decoder, linear):
+        monkeypatch.setattr(module, "ops_for", lambda device: triton_ops)
     model, prompts = save_tiny_model(variant, tmp_path), random_prompts(7, 3)
     results = generate(start_engine(tmp_path, max_num_tokens=6), prompts, greedy(3))
     for prompt, result in zip(prompts, results, strict=True):
@@ -86,24 +106,28 @@ def test_the_decoder_gives_the_same_tokens_on_these_kernels(variant, tmp_path, m
 
 COMPILE = """
 import sys
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+import torch
+from fmha_serve.core.case import Dtype
+from fmha_serve.core.device import CPU
+from fmha_serve.kvcache.layout import PoolLayout
+from fmha_serve.kvcache.pools import allocate_pools
+from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import triton_ops as ops
+from fmha_serve.models.head_transform import HeadTransform
+from tests.backends.compile_only import compile_without_running
 
-rope = dict(EPS=1e-6, TOKEN_STRIDE=6144, NUM_HEADS=40, HALF=64, BLOCK_HEADS=8, BLOCK_HALF=64, MIX_STAGES=6)
-for kernel, constants in [
-    (ops.add_rms_norm_kernel, dict(EPS=1e-6, WIDTH=4096, BLOCK=4096)),
-    (ops.norm_and_rotate_kernel, rope),
-    (ops.norm_and_rotate_kernel, dict(rope, HALF=40, MIX_STAGES=3)),
-    (ops.norm_and_rotate_kernel, dict(rope, norm_weights=None, centre=None, gain=None)),
-    (ops.silu_and_mul_kernel, dict(WIDTH=12288, BLOCK=1024)),
-]:
-    types = dict.fromkeys(["cos", "sin", "centre", "gain"], "*fp32") | dict.fromkeys(constants, "constexpr")
-    signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target=target)
-    assert compiled.asm["cubin"]
+built = []
+compile_without_running(int(sys.argv[1]), built.append)
+rows = torch.zeros(2, 4096, dtype=torch.bfloat16)
+ops.rms_norm(rows, rows[0], 1e-6)
+ops.silu_and_mul(rows)
+for dim, kv_dtype in [(128, Dtype.BF16), (80, Dtype.NVFP4)]:
+    pages = allocate_pools({0: PoolLayout(2, dim, 16, kv_dtype)}, 1, CPU, {})[0]
+    transform = HeadTransform(*torch.zeros(2, 6, dim)) if kv_dtype.is_quantized else None
+    heads, turns = rows.new_zeros(1, 8, dim), torch.zeros(1, dim // 2, dtype=torch.complex64)
+    destination = Destination(pages, torch.zeros(1, dtype=torch.int64))
+    ops.rotate_and_write(heads, turns, None if transform else heads[0], 1e-6, transform, destination)
+assert built and all(kernel.asm["cubin"] for kernel in built)
 """
 
 

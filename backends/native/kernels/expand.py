@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.unpack import pair_order, unpack_rows
+from fmha_serve.core import overlap
 
 
 @gluon.jit
@@ -13,8 +13,8 @@ def expand_pages(keys, values, wide_keys, wide_values, page_ids, G: gl.constexpr
     PROGRAMS_PER_PAGE: gl.constexpr = G.KV_HEADS * G.PAGE * G.HEAD_DIM // SIZE
     page = gl.load(page_ids + gl.program_id(0) // PROGRAMS_PER_PAGE).to(gl.int64)
     first = (page * PROGRAMS_PER_PAGE + gl.program_id(0) % PROGRAMS_PER_PAGE) * SIZE
-    steps.let_next_kernel_start(G.OVERLAPPED)
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    overlap.let_next_kernel_start(G.OVERLAPPED)
+    overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     key_eights = _load_eights(keys, first, SIZE, G.KEY_PAIRS, G)
     value_eights = _load_eights(values, first, SIZE, G.VALUE_PAIRS, G)
     _, offsets = _offsets(SIZE, 8)

@@ -22,6 +22,7 @@ from fmha_serve.backends.native.kernels.unpack import (
     unpack_pairs,
     unpack_rows,
 )
+from fmha_serve.core import overlap
 
 
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
@@ -39,7 +40,7 @@ def attend_few_rows(
     shares = gl.arange(0, WARPS, gl.SliceLayout(1, gl.SliceLayout(2, MMA))) * SHARE
 
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
-    steps.let_next_kernel_start(G.OVERLAPPED)
+    overlap.let_next_kernel_start(G.OVERLAPPED)
     segment = steps.first_segment(plan, G)
     while segment.num_tokens > 0:
         key_buffers = _buffers(STAGES, SHARE, G.HEAD_DIM, G.KEY_PAIRS, False)
@@ -50,7 +51,7 @@ def attend_few_rows(
             places += (paging.locate(steps.find_pages(segment, starts, G), starts, segment, G),)
         paging.prefetch(keys, places[0], SHARE, G.HEAD_DIM, G.KEY_PAIRS)
         paging.prefetch(values, places[0], SHARE, G.HEAD_DIM, G.VALUE_PAIRS)
-        steps.wait_for_earlier_kernels(G.OVERLAPPED)
+        overlap.wait_for_earlier_kernels(G.OVERLAPPED)
         for stage in gl.static_range(STAGES):
             paging.start_packed_copy(key_buffers, stage, keys, places[stage])
             paging.start_packed_copy(value_buffers, stage, values, places[stage])

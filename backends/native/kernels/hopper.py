@@ -19,6 +19,7 @@ from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot
 from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.unpack import as_pairs, halves, interleave, pair_order
+from fmha_serve.core import overlap
 
 GROUP_ROWS = gl.constexpr(64)
 SLOTS = gl.constexpr(2)
@@ -34,7 +35,7 @@ def attend_on_hopper(
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
     rings = (_make_ring(DTYPE, GROUPS, TILE, G), _make_ring(DTYPE, GROUPS, TILE, G))
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
-    steps.let_next_kernel_start(G.OVERLAPPED)
+    overlap.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
     if GROUPS == 1:
         gl.warp_specialize(
@@ -86,7 +87,7 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         _pass_turn(GROUP)
 
     segment = steps.first_segment(plan, G)
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
     queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
     count = 0  # tiles taken from each ring so far
@@ -158,7 +159,7 @@ def _start_segment(queries, buffer, keys, count, segment, no_logits, G: gl.const
 def _prefetch_queries(query, query_stride, segment, GROUP: gl.constexpr, G: gl.constexpr):
     rows, lines = _indices(GROUP, G.HEAD_DIM // 32, gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
     pointers, real = steps.find_queries(query, query_stride, segment, rows[:, None], G)
-    steps.prefetch(gl.where(real, pointers, query) + lines * 32)
+    overlap.prefetch(gl.where(real, pointers, query) + lines * 32)
 
 
 @gluon.jit

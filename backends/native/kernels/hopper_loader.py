@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from fmha_serve.backends.native.kernels import paging, steps
 from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.unpack import unpack_rows
+from fmha_serve.core import overlap
 
 
 class Ring(NamedTuple):
@@ -45,7 +46,7 @@ def load_tiles(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr)
     segment = steps.first_segment(plan, G)
     pages = steps.find_pages(segment, segment.first_key + offsets, G)
     cursor = _Cursor(segment, steps.next_segment(plan, segment, G), segment.first_key, pages)
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     # Step n loads the keys of tile n and the values of tile n - 1, the order in which they are needed.
     earlier = paging.locate(pages, segment.end_key + offsets, segment, G)  # a tile with no keys
     step = 0

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.unpack import interleave, pair_order, unpack_rows
+from fmha_serve.core import overlap
 
 
 @triton.jit(do_not_specialize=["entries_at", "segments_at"])
@@ -14,9 +15,9 @@ def attend_many_rows(
 ):  # fmt: skip
     rows, dims, offsets = tl.arange(0, ROWS), tl.arange(0, G.BLOCK_DIM)[None, :], tl.arange(0, TILE)
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
-    steps.let_next_kernel_start(G.OVERLAPPED)
+    overlap.let_next_kernel_start(G.OVERLAPPED)
     segment = steps.first_segment(plan, G)
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     while segment.num_tokens > 0:
         q = steps.as_operand(steps.load_queries(query, query_stride, segment, rows[:, None], dims, G), G)
         peak = tl.full([ROWS], steps.LOGIT_FLOOR, tl.float32)

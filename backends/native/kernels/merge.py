@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.plan import MERGE_FIELDS
+from fmha_serve.core import overlap
 
 _MERGE_FIELDS = gl.constexpr(MERGE_FIELDS)
 
@@ -27,7 +28,7 @@ def merge_parts(results, plan, G: gl.constexpr, PARTS: gl.constexpr, HEADS: gl.c
     STATS: gl.constexpr = gl.SliceLayout(2, LAYOUT)
     OUT: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     ROW: gl.constexpr = gl.SliceLayout(1, OUT)
-    steps.let_next_kernel_start(G.OVERLAPPED)
+    overlap.let_next_kernel_start(G.OVERLAPPED)
     fields = plan + gl.program_id(0) * _MERGE_FIELDS
     token, first_part, num_parts = gl.load(fields), gl.load(fields + 1), gl.load(fields + 2)
     heads = gl.program_id(1) * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, STATS))
@@ -35,7 +36,7 @@ def merge_parts(results, plan, G: gl.constexpr, PARTS: gl.constexpr, HEADS: gl.c
     parts = gl.arange(0, PARTS, gl.SliceLayout(1, STATS))[:, None]
     rows = parts * ALL_HEADS + heads[None, :]
     # Even a program with nothing to do waits: the next kernel takes this one's end for that of all before it.
-    steps.wait_for_earlier_kernels(G.OVERLAPPED)
+    overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     if num_parts > 0:
         peak = gl.full([HEADS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(0, STATS))
         total = gl.zeros_like(peak)

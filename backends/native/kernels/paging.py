@@ -6,8 +6,8 @@ A tile is [run, token, column]. Each run of tokens lies within one page, and one
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.renamed import async_load
+from fmha_serve.core import overlap
 
 ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]))
 
@@ -88,4 +88,4 @@ def prefetch(side, place, TOKENS: gl.constexpr, DIM: gl.constexpr, PAIRS: gl.con
     LINES: gl.constexpr = TOKENS * ROW_BYTES // 64
     LAYOUT: gl.constexpr = row_layout([first_rows.shape[0], 1, LINES], gl.num_warps(), 1)
     first = side[0].to(gl.pointer_type(gl.uint8)) + per_run(first_rows * ROW_BYTES, LAYOUT)
-    steps.prefetch(first + along(2, LINES, LAYOUT) * 64)
+    overlap.prefetch(first + along(2, LINES, LAYOUT) * 64)

@@ -124,12 +124,6 @@ def find_queries(query, query_stride, segment, rows, G: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers):
-    """Asks L2 for these addresses."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def as_operand(queries, G: tl.constexpr):
     """Queries in the dtype and channel order that the cache unpacks to."""
     if (
@@ -212,16 +206,3 @@ def store_outputs(outputs, results, where, dims, G: tl.constexpr):
     tokens, heads, real = where
     rows = results.out + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * G.HEAD_DIM
     tl.store(rows[:, None] + dims, outputs, real[:, None] & (dims < G.HEAD_DIM))
-
-
-@triton.jit
-def let_next_kernel_start(OVERLAPPED: tl.constexpr):
-    if OVERLAPPED:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def wait_for_earlier_kernels(OVERLAPPED: tl.constexpr):
-    """Until this returns, a kernel may read only the plan, which no kernel writes."""
-    if OVERLAPPED:
-        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
