@@ -8,6 +8,7 @@ batch changes nothing, and a drafter whose logits are close to the target's draw
 import math
 from collections.abc import Sequence
 from hashlib import blake2b
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -45,14 +46,24 @@ def draw(
     rules["min_p_gap"] = [
         each.temperature * math.log(each.min_p) if each.min_p else -math.inf for each in params
     ]
-    return draw_torch.draw(logits, rules)
+    tokens: torch.Tensor = _twin(logits).draw(logits, rules)
+    return tokens
 
 
 def report_logprobs(
     logits: torch.Tensor, tokens: torch.Tensor, most: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The FP32 log-probabilities of `tokens` [rows], then each row's `most` likeliest tokens and theirs."""
-    return draw_torch.report_logprobs(logits, tokens, min(most, logits.shape[1]))
+    own, top_tokens, top_values = _twin(logits).report_logprobs(logits, tokens, min(most, logits.shape[1]))
+    return own, top_tokens, top_values
+
+
+def _twin(logits: torch.Tensor) -> ModuleType:
+    if not logits.is_cuda:
+        return draw_torch
+    from fmha_serve.engine import draw_kernels  # a CPU install has no Triton
+
+    return draw_kernels
 
 
 def _noise_key(seed: int, index: int) -> bytes:
