@@ -7,7 +7,7 @@ Scores are probability / exponential noise, which ranks tokens as logit + Gumbel
 by bisection. top_p needs no threshold: if the winner lies outside it, that token and all that are no likelier
 are dropped and the best of the rest is tried, which takes 1 - ln(top_p) rounds on average.
 
-Only the logits' dtype and the size of the vocabulary are compiled in. There are no atomics, so results repeat.
+Only the dtype and the size of the vocabulary are compiled in. There are no atomics, so results repeat.
 """
 
 import numpy as np

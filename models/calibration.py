@@ -2,13 +2,15 @@
 
 Keys lose a constant vector, which moves all logits of a row alike. Keys and values then trade magnitude,
 channel by channel, with what they are multiplied by, and are rotated. The cache and the attention
-libraries see ordinary keys and values.
+libraries see ordinary keys and values. FP8 weights would have to be rounded again to take the values'
+transform, so with them the values are only brought into the cache's range, through the weights' scales.
 
 The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
 model's outlier channels are much the same for any input.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,9 +25,12 @@ from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.kvcache.pools import LayerPages, PagedTensor
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import torch_ops
-from fmha_serve.models.decoder import Decoder, SelfAttention
+from fmha_serve.models.decoder import Attention, Decoder, SelfAttention
+from fmha_serve.models.fp8 import Fp8Linear
 from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
-from fmha_serve.models.linear import PlainLinear
+from fmha_serve.models.linear import Linear, PlainLinear
+from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.rope import Rotary
 
 NUM_TOKENS = 512
 
@@ -43,9 +48,37 @@ POWER_FLOOR = 1e-3
 """Of a head's mean power. It bounds the gain of a channel that happened to be quiet."""
 
 
+class AttendingLayer(Protocol):
+    @property
+    def attention(self) -> SelfAttention: ...
+
+
+class Model(Protocol):
+    """A decoder, or a drafter that is made of the same parts."""
+
+    config: ModelConfig
+    device: torch.device
+    first_layer: int
+    rotary: Rotary
+    embedding: torch.Tensor
+
+    @property
+    def layers(self) -> Sequence[AttendingLayer]: ...
+
+
+M = TypeVar("M", bound=Model)
+
+
 @torch.no_grad()
-def calibrate(model: Decoder, layers: Sequence[CachedLayer]) -> Decoder:
-    """Transforms, in place and once, those layers of the model whose cache is quantized."""
+def calibrate(
+    model: M,
+    layers: Sequence[CachedLayer],
+    forward: Callable[[torch.Tensor, torch.Tensor, Attention], object] | None = None,
+) -> M:
+    """Transforms, in place and once, those layers of the model whose cache is quantized.
+
+    A model that needs more than tokens, positions and attention to run gives its own `forward`.
+    """
     quantized = {layer.index: layer.spec for layer in layers if layer.kv_dtype.is_quantized}
     if not quantized:
         return model
@@ -59,26 +92,36 @@ def calibrate(model: Decoder, layers: Sequence[CachedLayer]) -> Decoder:
             heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns)
             transform = _fit_keys(attention, heads, key.shape[1], quantized[index].has_sinks)
             fitted.append((attention, transform, _fit_values(attention, value.float())))
-        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        return mixed[0].transpose(0, 1).contiguous()
+        return _attend_causally(index, query, key, value)
 
     # Low ids are drawn more often, since vocabularies list their common tokens first.
     tokens = model.config.vocab_size ** np.random.default_rng(0).random(NUM_TOKENS) - 1
-    with sdpa_kernel(BACKENDS):
-        model.forward(
-            torch.from_numpy(tokens).long().to(model.device), positions, OnePrompt(model, NUM_TOKENS, attend)
-        )
+    run = forward or cast(Decoder, model).forward
+    run(torch.from_numpy(tokens).long().to(model.device), positions, OnePrompt(model, NUM_TOKENS, attend))
     for attention, transform, value_gain in fitted:
         attention.transform = transform
-        _transform_values(attention, value_gain)
+        if _can_transform_values(attention):
+            _transform_values(attention, value_gain)
+        else:
+            config = model.config
+            _scale_outputs(attention.qkv, value_gain, -config.num_key_value_heads * config.head_dim)
+            _scale_outputs(attention.output, 1 / value_gain)
     return model
+
+
+def _attend_causally(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    with sdpa_kernel(BACKENDS):
+        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    return mixed[0].transpose(0, 1).contiguous()
 
 
 class OnePrompt:
     """A decoder's attention for one whole prompt, as a function of each layer's queries, keys and values."""
 
-    def __init__(self, model: Decoder, num_tokens: int, attend: Callable[..., torch.Tensor]) -> None:
+    def __init__(
+        self, model: Model, num_tokens: int, attend: Callable[..., torch.Tensor] = _attend_causally
+    ) -> None:
         config, dtype = model.config, model.embedding.dtype
         kv_dtype = next(name for name, each in TORCH_DTYPES.items() if each == dtype)
         layout = PoolLayout(config.num_key_value_heads, config.head_dim, num_tokens, kv_dtype)
@@ -94,7 +137,7 @@ class OnePrompt:
         return self._attend(layer, query, *self._page[:, 0].transpose(1, 2).clone())
 
 
-def _turns_over_context(model: Decoder, positions: torch.Tensor) -> torch.Tensor:
+def _turns_over_context(model: Model, positions: torch.Tensor) -> torch.Tensor:
     """The further RoPE turns that spread these positions over the context, most of them early in it.
 
     A channel that turns slowly would otherwise pass for a constant one.
@@ -103,6 +146,21 @@ def _turns_over_context(model: Decoder, positions: torch.Tensor) -> torch.Tensor
     turns = model.rotary.turns(spread - positions)
     # The first position does not turn, so that is YaRN's gain, which the heads already have.
     return turns / turns[0, 0].real
+
+
+def _can_transform_values(attention: SelfAttention) -> bool:
+    return isinstance(attention.qkv, PlainLinear) and isinstance(attention.output, PlainLinear)
+
+
+def _scale_outputs(linear: Linear, factor: torch.Tensor, first: int | None = None) -> None:
+    """Scales the outputs from `first` on. Without `first`, it is as if all inputs were: the bias stays."""
+    assert isinstance(linear, PlainLinear | Fp8Linear)
+    if isinstance(linear, Fp8Linear):
+        linear.scales.values[(first or 0) // linear.scales.rows_per_scale :] *= factor
+    else:
+        linear.weight[first:] *= factor
+    if first is not None and linear.bias is not None:
+        linear.bias[first:] *= factor
 
 
 def _transform_values(attention: SelfAttention, gain: torch.Tensor) -> None:
@@ -142,6 +200,9 @@ def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_
 
 
 def _fit_values(attention: SelfAttention, values: torch.Tensor) -> torch.Tensor:
+    if not _can_transform_values(attention):
+        # A power of two changes no rounding.
+        return _factor_to(_peak(attention, values, 1), values).log2().floor().exp2()
     gain = _balance(values.square().mean(0), _value_readers(attention, *values.shape[1:]).float())
     return _fit_range(gain, values, _peak(attention, values, 1))
 
@@ -170,5 +231,9 @@ def _peak(attention: SelfAttention, rows: torch.Tensor, side: int) -> torch.Tens
 
 def _fit_range(gain: torch.Tensor, rows: torch.Tensor, peak: torch.Tensor | float) -> torch.Tensor:
     """Scaling here, and not by the cache's own scale, spares some libraries a pass over their output."""
-    factor = peak / hadamard(rows * gain).abs().max()
-    return gain * torch.where(factor.isfinite() & (factor > 0), factor, 1)  # all zeros, or an overflow
+    return gain * _factor_to(peak, hadamard(rows * gain))
+
+
+def _factor_to(peak: torch.Tensor | float, rows: torch.Tensor) -> torch.Tensor:
+    factor = peak / rows.abs().max()
+    return torch.where(factor.isfinite() & (factor > 0), factor, 1)  # all zeros, or an overflow

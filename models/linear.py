@@ -74,6 +74,10 @@ def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Plai
 
 def load_linear(weights: Weights, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Linear:
     """Fuses the named projections, which take one input, into one matrix product."""
-    weight = weights.read_fused({f"{name}.weight": size for name, size in outputs.items()}, inputs)
-    biases = {f"{name}.bias": size for name, size in outputs.items()}
-    return plain_linear(weight, weights.read_fused(biases) if has_bias else None)
+    from fmha_serve.models.fp8 import load_fp8_linear  # it builds on this module
+
+    bias = weights.read_fused({f"{name}.bias": size for name, size in outputs.items()}) if has_bias else None
+    rows_by_name = {f"{name}.weight": size for name, size in outputs.items()}
+    return load_fp8_linear(weights, outputs, inputs, bias) or plain_linear(
+        weights.read_fused(rows_by_name, inputs), bias
+    )

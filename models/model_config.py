@@ -61,6 +61,8 @@ class Quantization(Section):
 
     weights: str | None = None
     kv_cache: str | None = None
+    has_blocks: bool = False
+    """FP8 weights have a scale for each block of 128 x 128."""
 
 
 class ModelConfig(Section):
@@ -160,7 +162,7 @@ class ModelConfig(Section):
             features.append(f"the activation {self.hidden_act!r}")
         if self.rope.rope_type not in SERVED_ROPE_TYPES:
             features.append(f"RoPE scaling of type {self.rope.rope_type!r}")
-        if self.quantization.weights:
+        if self.quantization.weights not in (None, "fp8"):
             features.append(f"quantized weights ({self.quantization.weights})")
         return features
 

@@ -18,6 +18,8 @@ DERIVED_FIELDS = ("architecture", "eos_token_ids", "quantization", "rope")
 """Fields of `ModelConfig` that are not keys of config.json."""
 
 KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
+FP8_METHODS = ("fp8", "fp8_per_channel_per_token", "fbgemm_fp8")
+FP8_BLOCK = [128, 128]
 
 
 def current(config: Mapping[str, Any]) -> Tree:
@@ -67,13 +69,29 @@ def _listed(ids: Any) -> list[Any]:
 
 def _quantization(declared: Tree) -> Quantization:
     # ModelOpt and compressed-tensors can quantize the cache alone, so their names say nothing of the weights.
-    weights = declared.get("quant_algo") or declared.get("quant_method")
-    if weights in ("modelopt", "compressed-tensors") and not declared.get("config_groups"):
-        weights = None
+    weights = (declared.get("quant_algo") or declared.get("quant_method") or "").lower()
+    groups = list((declared.get("config_groups") or {}).values())
+    blocks = [declared.get("weight_block_size")]
+    if weights in ("modelopt", "compressed-tensors") and not groups:
+        weights = ""
+    elif (
+        weights == "compressed-tensors" and all(map(_is_fp8, groups)) and not declared.get("transform_config")
+    ):
+        weights, blocks = "fp8", [group["weights"].get("block_structure") for group in groups]
+    if weights in FP8_METHODS:
+        odd_blocks = [block for block in blocks if block not in (None, FP8_BLOCK)]
+        weights = f"fp8 in blocks of {odd_blocks[0]}" if odd_blocks else "fp8"
     cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
     if isinstance(cache, Mapping):
         kind, bits = cache.get("type"), cache.get("num_bits")
         cache = KV_CACHE_SCHEMES.get(f"{kind}{bits}", f"{kind}{bits}")
     return Quantization(
-        weights=weights.lower() if weights else None, kv_cache=cache.lower() if cache else None
+        weights=weights or None, kv_cache=cache.lower() if cache else None, has_blocks=FP8_BLOCK in blocks
     )
+
+
+def _is_fp8(group: Tree) -> bool:
+    """Whether a group of compressed-tensors has FP8 weights in a layout of ours, and FP8 activations."""
+    weights, activations = (group.get(side) or {} for side in ("weights", "input_activations"))
+    are_fp8 = all((side.get("type"), side.get("num_bits")) == ("float", 8) for side in (weights, activations))
+    return are_fp8 and weights.get("strategy") in ("tensor", "channel", "block")

@@ -4,6 +4,8 @@ from safetensors.torch import load_file, save_file
 
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.kvcache.manager import KVCacheManager
+from fmha_serve.models import tensor_files
+from fmha_serve.models.weights import Checkpoint
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
 
@@ -25,12 +27,26 @@ def test_a_sharded_checkpoint_loads(tmp_path):
     assert_greedy(model, prompt, generate(start_engine(tmp_path), [prompt], greedy(4))[0].tokens)
 
 
+def test_tensors_arrive_whole_through_many_threads_and_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "CHUNK_BYTES", 256)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tensors = {"a": torch.randn(301, 7), "b": torch.randn(3, 7).half(), "c": torch.arange(99).int()}
+    save_file(tensors, tmp_path / "all.safetensors")
+    progress = []
+    weights = Checkpoint([tmp_path / "all.safetensors"], torch.bfloat16, device, progress.append)
+    with torch.inference_mode():
+        fused = weights.read_fused({"b": 3, "a": 301}, 7)
+    assert torch.equal(fused.cpu(), torch.cat([tensors["b"], tensors["a"]]).bfloat16())
+    assert weights.read_integers("c", 99).tolist() == list(range(99))
+    assert sum(progress) == sum(each.nbytes for each in tensors.values())
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({UP: None}, f"lack {UP}"),
         ({UP: torch.zeros(1, 64)}, rf"{UP} .* shape \[1, 64\].* calls for \[96, 64\]"),
-        ({UP: torch.zeros(96, 64, dtype=torch.int8)}, f"{UP} .* stored as torch.int8"),
+        ({UP: torch.zeros(96, 64, dtype=torch.int8)}, f"{UP} .* stored as I8"),
         ({f"{ATTENTION}.kv_scale": torch.tensor(0.0)}, "kv_scale .* must be positive"),
         ({f"{ATTENTION}.k_scale": torch.tensor(1.0)}, f"lack {ATTENTION}.v_scale"),
     ],

@@ -42,10 +42,12 @@ VARIANTS = {
 }
 
 
-def save_tiny_model(variant, folder, **saving):
+def save_tiny_model(variant, folder, sizes=None, **saving):
     """Writes the checkpoint in the published layout, and gives the model."""
     model_type, differences = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_SHAPE | differences)))
+    config = transformers.AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(_SHAPE | differences | (sizes or {})))
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
