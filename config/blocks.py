@@ -10,6 +10,7 @@ from fmha_serve.core.case import PAGE_SIZES, Dtype
 from fmha_serve.core.errors import ConfigError
 
 DEFAULT_LARGEST_GRAPH = 512
+MAX_NGRAM_SIZE = 16
 
 
 def _layer_ranges(text: str) -> list[range]:
@@ -90,6 +91,15 @@ class SpeculativeConfig(Block):
     max_draft_len: PositiveInt = 1
     speculative_model: Text | None = None
     eagle3_one_model: bool = True
+    eagle3_layers_to_capture: tuple[Annotated[int, Field(ge=-1)], ...] = ()
+    """The target's layers whose outputs Eagle3 reads, -1 being the embedding. It overrules the checkpoint."""
+
+    max_matching_ngram_size: int = Field(default=2, ge=1, le=MAX_NGRAM_SIZE)
+
+    @property
+    def is_eagle(self) -> bool:
+        """trtllm-serve takes `Eagle` as another name for `Eagle3`."""
+        return self.decoding_type in ("eagle3", "eagle")
 
     @property
     def has_draft_model(self) -> bool:

@@ -5,7 +5,6 @@ Nothing here reads a weight or allocates a page, and only detecting the device i
 
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fmha_serve.config.settings import Settings
@@ -14,6 +13,7 @@ from fmha_serve.core.case import Dtype, LayerSpec, Role
 from fmha_serve.core.device import CPU, Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.core.routes import Routes
+from fmha_serve.engine.draft_plan import mtp_layers, read_draft_config, unserved_speculation
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.model_config import ModelConfig
@@ -23,6 +23,10 @@ from fmha_serve.selector.rules import require_triton_for
 from fmha_serve.selector.selector import Selector
 
 logger = logging.getLogger(__name__)
+
+GRAPH_TOKEN_COUNTS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
+LAUNCH_BOUND_PRODUCTS = 1e11
+"""Tokens times a layer's weights. Above this, a GPU takes longer over a layer than Python to launch it."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,37 @@ class Deployment:
     graph_batch_sizes: tuple[int, ...]
     """The decode batch sizes to capture, in rising order. Empty if CUDA graphs are off, as on the CPU."""
 
+    draft_config: ModelConfig | None = None
+    """Of the draft checkpoint, if there is one."""
+
+    @property
+    def graph_token_counts(self) -> tuple[int, ...]:
+        """What a step with a prefill is padded to. Beyond these, padding would cost more than launches do."""
+        model = self.model_config
+        heads = model.num_attention_heads + model.num_key_value_heads
+        layer_weights = model.hidden_size * (2 * heads * model.head_dim + 3 * model.intermediate_size)
+        most = min(max(LAUNCH_BOUND_PRODUCTS / layer_weights, 128), self.limits.max_tokens)
+        return tuple(count for count in GRAPH_TOKEN_COUNTS if count <= most and self.graph_batch_sizes)
+
+    @property
+    def draft_len(self) -> int:
+        speculation = self.settings.speculative_config
+        return speculation.max_draft_len if speculation else 0
+
+    @property
+    def page_lookahead(self) -> int:
+        """An Eagle3 layer's slot holds the token after its own."""
+        speculation = self.settings.speculative_config
+        return 1 if speculation and speculation.is_eagle else 0
+
+    @property
+    def caches(self) -> list[KVCacheManager]:
+        return [cache for cache in (self.cache, self.draft_cache) if cache]
+
     @property
     def bytes_per_token(self) -> int:
         """Cache bytes that one token takes on one rank, in both caches."""
-        return sum(cache.bytes_per_token for cache in (self.cache, self.draft_cache) if cache)
+        return sum(cache.bytes_per_token for cache in self.caches)
 
 
 def plan_deployment(
@@ -61,8 +92,9 @@ def plan_deployment(
     if settings.ignored_keys:
         logger.warning("Accepted, with no effect in fmha-serve: %s", ", ".join(settings.ignored_keys))
     model = read_model_config(settings.model, settings.revision, settings.model_kwargs)
+    draft = read_draft_config(settings)
     warnings = []
-    if unserved := "; ".join(_unserved(settings, model)):
+    if unserved := "; ".join(_unserved(settings, model, draft)):
         if serving:
             raise ConfigError(
                 f"fmha-serve cannot serve this deployment. It does not run: {unserved}.\n"
@@ -86,20 +118,20 @@ def plan_deployment(
     if device.is_gpu and dtype is Dtype.FP32 and not settings.dtype:
         dtype = Dtype.BF16
         warnings.append("The checkpoint is in fp32, and runs in bf16 on a GPU. --dtype chooses another type.")
-    cache, *draft_caches = _set_up_caches(settings, model, dtype, device, selector)
+    cache, *draft_caches = _set_up_caches(settings, model, draft, dtype, device, selector)
     routes = sum((each.routes for each in (cache, *draft_caches)), Routes(warnings=tuple(warnings)))
     graphs = settings.cuda_graph_config if device.is_gpu else None
     graph_sizes = graphs.sizes_up_to(limits.max_requests) if graphs else ()
     draft_cache = draft_caches[0] if draft_caches else None
-    return Deployment(settings, device, model, dtype, cache, draft_cache, routes, limits, graph_sizes)
+    return Deployment(settings, device, model, dtype, cache, draft_cache, routes, limits, graph_sizes, draft)
 
 
-def _unserved(settings: Settings, model: ModelConfig) -> list[str]:
+def _unserved(settings: Settings, model: ModelConfig, draft: ModelConfig | None) -> list[str]:
     features = model.unserved()
     if settings.tensor_parallel_size > 1:
         features.append(f"more than one GPU (tensor_parallel_size is {settings.tensor_parallel_size})")
     if settings.speculative_config:
-        features.append("speculative decoding (speculative_config)")
+        features += unserved_speculation(settings, model, draft)
     return [*features, *(f"the key {key}" for key in settings.unserved_keys)]
 
 
@@ -127,10 +159,15 @@ def _limits(settings: Settings, model: ModelConfig) -> BatchLimits:
 
 
 def _set_up_caches(
-    settings: Settings, model: ModelConfig, dtype: Dtype, device: Device, resolver: Resolver
+    settings: Settings,
+    model: ModelConfig,
+    draft: ModelConfig | None,
+    dtype: Dtype,
+    device: Device,
+    resolver: Resolver,
 ) -> list[KVCacheManager]:
     """The target's manager, then the draft's if it has its own. One error and one fix cover both."""
-    layers = _cached_layers(settings, model, dtype)
+    layers = _cached_layers(settings, model, draft, dtype)
     speculation = settings.speculative_config
     page_size, draft_len = _page_size(settings, model), speculation.max_draft_len if speculation else 0
     try:
@@ -141,15 +178,18 @@ def _set_up_caches(
             raise
         where = "env_overrides sets TLLM_FMHA_LIBS and wins over the shell, so change it there."
         raise SetupError([*error.faults, where]) from None
-    target, draft = layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]
-    if not speculation or speculation.shares_cache or not draft:
+    groups = layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]
+    if not speculation or speculation.shares_cache or not groups[1]:
         return [whole]
-    return [KVCacheManager(group, page_size, device, resolver, draft_len) for group in (target, draft)]
+    return [KVCacheManager(group, page_size, device, resolver, draft_len) for group in groups]
 
 
-def _cached_layers(settings: Settings, model: ModelConfig, dtype: Dtype) -> list[CachedLayer]:
+def _cached_layers(
+    settings: Settings, model: ModelConfig, draft: ModelConfig | None, dtype: Dtype
+) -> list[CachedLayer]:
     """One rank's share of the target's layers and then of the draft's, which are numbered on from them."""
-    specs = [*model.layers(), *(replace(spec, role=Role.DRAFT) for spec in _draft_layers(settings, model))]
+    drafting = draft.layers() if draft else mtp_layers(settings, model)
+    specs = [*model.layers(), *(replace(spec, role=Role.DRAFT) for spec in drafting)]
     ranks = 1 if settings.enable_attention_dp else settings.tensor_parallel_size
     kv_dtypes = settings.kv_cache_config.dtypes_by_layer(len(specs))
     return [
@@ -158,23 +198,6 @@ def _cached_layers(settings: Settings, model: ModelConfig, dtype: Dtype) -> list
         )
         for index, (spec, asked) in enumerate(zip(specs, kv_dtypes, strict=True))
     ]
-
-
-def _draft_layers(settings: Settings, model: ModelConfig) -> Sequence[LayerSpec]:
-    speculation = settings.speculative_config
-    if speculation is None or speculation.decoding_type == "ngram":
-        return []
-    if speculation.has_draft_model:
-        try:
-            return read_model_config(str(speculation.speculative_model)).layers()
-        except ConfigError as error:
-            raise ConfigError(f"speculative_config.speculative_model: {error}") from error
-    if not model.mtp_layers():
-        raise ConfigError(
-            f"speculative_config asks for MTP, but this {model.architecture} checkpoint has no MTP layer. "
-            "Choose another decoding_type."
-        )
-    return model.mtp_layers()
 
 
 def _one_rank(spec: LayerSpec, ranks: int) -> LayerSpec:

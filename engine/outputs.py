@@ -39,6 +39,9 @@ class StepOutput(NamedTuple):
     prompt_logprobs: tuple[TokenLogprobs, ...] | None = None
     """With a request's first output, if it asked: one for each prompt token but the first."""
 
+    queued_s: float = 0.0
+    """From its arrival until it was first scheduled."""
+
 
 @dataclass(frozen=True)
 class EngineStats:
@@ -60,6 +63,9 @@ class EngineStats:
 
     num_cached_tokens: int = 0
     """Those of them that came from the prefix cache."""
+
+    num_allocated_pages: int = 0
+    """Pages that were taken for new tokens."""
 
     num_output_tokens: int = 0
     num_verify_steps: int = 0

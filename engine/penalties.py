@@ -1,7 +1,7 @@
-"""Edits to single logits: penalties, `logit_bias` and `min_tokens`.
+"""Edits to logits: penalties, `logit_bias`, `min_tokens` and grammars.
 
 Each touches only the logits that it names, and keeps no state on the device. So it costs other
-requests nothing, and a preemption has nothing to restore.
+requests nothing, and a preemption or a rejected draft has nothing to restore.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,49 +10,47 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fmha_serve.engine.request import Request
+from fmha_serve.engine.grammar import mask_logits
+from fmha_serve.engine.request import Row
 from fmha_serve.engine.transfer import to_device
 
 
-def edits_logits(request: Request) -> bool:
-    params = request.params
-    return params.has_penalties or bool(params.logit_bias) or request.next_output_index < params.min_tokens
+def edits_logits(row: Row) -> bool:
+    params = row.request.params
+    too_early = row.output_index < params.min_tokens
+    return bool(params.has_penalties or params.logit_bias or too_early or row.request.guide)
 
 
-def edit_logits(logits: torch.Tensor, requests: Sequence[Request], newest_tokens: torch.Tensor) -> None:
-    """Edits FP32 `logits` [requests, vocabulary] in place. `newest_tokens` is indexed by seat."""
-    penalised = {row: request for row, request in enumerate(requests) if request.params.has_penalties}
-    if penalised:
-        _penalise(logits, penalised, newest_tokens)
-    biases = {row: bias for row, request in enumerate(requests) if (bias := _biases(request))}
-    if biases:
-        places = _places(logits, {row: list(bias) for row, bias in biases.items()})
+def edit_logits(logits: torch.Tensor, rows: Sequence[Row]) -> None:
+    """Edits FP32 `logits` [rows, vocabulary] in place."""
+    if penalised := {number: row for number, row in enumerate(rows) if row.request.params.has_penalties}:
+        _penalise(logits, penalised)
+    if biases := {number: bias for number, row in enumerate(rows) if (bias := _biases(row))}:
+        places = _places(logits, {number: list(bias) for number, bias in biases.items()})
         amounts = [amount for bias in biases.values() for amount in bias.values()]
         logits.view(-1).index_add_(0, places, to_device(amounts, logits.device, torch.float32))
+    if guided := [(at, row.request.guide, row.drafted) for at, row in enumerate(rows) if row.request.guide]:
+        mask_logits(logits, guided)
 
 
-def _biases(request: Request) -> dict[int, float]:
-    too_early = request.next_output_index < request.params.min_tokens
-    return {**request.params.logit_bias, **dict.fromkeys(request.stop_tokens if too_early else (), -np.inf)}
+def _biases(row: Row) -> dict[int, float]:
+    params = row.request.params
+    forbidden = row.request.stop_tokens if row.output_index < params.min_tokens else ()
+    return {**params.logit_bias, **dict.fromkeys(forbidden, -np.inf)}
 
 
-def _penalise(logits: torch.Tensor, requests: dict[int, Request], newest_tokens: torch.Tensor) -> None:
-    flat, (num_rows, vocab_size), device = logits.view(-1), logits.shape, logits.device
+def _penalise(logits: torch.Tensor, rows: Mapping[int, Row]) -> None:
+    flat, (num_rows, vocab_size) = logits.view(-1), logits.shape
     strengths = np.zeros((3, num_rows), np.float32)
-    for row, request in requests.items():
+    prompts, outputs = {}, {}
+    for number, (request, _, drafted) in rows.items():
         params = request.params
-        strengths[:, row] = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-    repetition, presence, frequency = to_device(strengths, device, torch.float32)
-
-    output = _places(logits, {row: each.tokens[each.prompt_len :] for row, each in requests.items()})
-    ahead = {row: each.seat for row, each in requests.items() if each.num_computed > len(each.tokens)}
-    if ahead:  # their newest tokens have not reached the host
-        rows, seats = to_device([list(ahead), list(ahead.values())], device)
-        output = torch.cat([output, rows * vocab_size + newest_tokens[seats]])
-    prompts = {
-        row: each.distinct_prompt_tokens if each.params.repetition_penalty != 1 else ()
-        for row, each in requests.items()
-    }
+        strengths[:, number] = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        prompts[number] = request.distinct_prompt_tokens if params.repetition_penalty != 1 else ()
+        outputs[number] = request.tokens[request.prompt_len :]
+        outputs[number].extend(drafted)
+    repetition, presence, frequency = to_device(strengths, logits.device, torch.float32)
+    output = _places(logits, outputs)
     seen = torch.cat([_places(logits, prompts), output])
 
     # A repeated place is assigned one value several times, so these two count a token once.

@@ -11,8 +11,8 @@ from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import Phase
 from fmha_serve.engine.deployment import Deployment
 from fmha_serve.engine.kernel_setup import open_kernels
-from fmha_serve.engine.runner import ROWS_PER_PICK
-from fmha_serve.engine.startup import load_model
+from fmha_serve.engine.loading import load_model
+from fmha_serve.engine.sampler import ROWS_PER_PICK
 from fmha_serve.engine.transfer import to_device
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.selector.attention import RoutedAttention

@@ -1,14 +1,21 @@
 """One sequence, from its arrival to its last token."""
 
+import secrets
+import time
 from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fmha_serve.core.batch import Ints
+from fmha_serve.engine.outputs import TokenLogprobs
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.kvcache.allocator import PageLease
+
+if TYPE_CHECKING:
+    from fmha_serve.engine.grammar import Guide
 
 
 @dataclass(eq=False)
@@ -23,27 +30,45 @@ class Request:
 
     stop_tokens: frozenset[int]
     lease: PageLease
-    prompt_len: int = field(init=False)
+    guide: "Guide | None" = None
     num_computed: int = 0
-    """Tokens whose keys are in the cache, or will be once the scheduled steps have run."""
+    """Tokens whose keys are in the cache, or will be once the scheduled steps have run. No draft counts."""
 
     prefill_len: int = 0
     """Tokens to compute before it decodes: the prompt, and after a preemption the output too."""
 
     num_cached_tokens: int = 0
-    seat: int = 0
-    """While it runs, where the device keeps its newest token."""
+    pick_row: int = 0
+    """Which of the latest picks is its newest token."""
 
     has_ended: bool = False
+    arrived_at: float = field(default_factory=time.monotonic)
+    queued_s: float = 0.0
 
     def __post_init__(self) -> None:
+        params = self.params
         self.prompt_len = len(self.tokens)
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
+        """Those that have reached the host. None unless they are asked for and still to be reported."""
+
+        edits = params.has_penalties or params.logit_bias or params.min_tokens or self.guide
+        self.is_plain = params.is_greedy and params.logprobs is None and not edits
+        """All that it wants is the token with the largest logit."""
 
     @property
-    def next_output_index(self) -> int:
-        """Which output token the step that was scheduled last picks, counted from 0."""
-        return self.num_computed - self.prompt_len
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_len
 
     @cached_property
     def distinct_prompt_tokens(self) -> Ints:
         return np.unique(np.array(self.tokens[: self.prompt_len], np.int32))
+
+
+class Row(NamedTuple):
+    """What one row of logits picks: a token of the request's output."""
+
+    request: Request
+    output_index: int
+    drafted: tuple[int, ...] = ()
+    """The tokens that are assumed to lie between the request's own and this one."""

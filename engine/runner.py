@@ -1,81 +1,129 @@
-"""Launches a scheduled step on the device, and returns without waiting for it."""
+"""Launches a scheduled step on the device in two halves, and waits for neither."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fmha_serve.core.batch import Batch
+from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Phase
-from fmha_serve.engine.graphs import DecodeGraphs, Recorder
-from fmha_serve.engine.sampler import Picks, Sampler
+from fmha_serve.engine.drafter import Drafter, Drafts, Inputs
+from fmha_serve.engine.graphs import Recorder
+from fmha_serve.engine.passes import Group, Indices, Passes
+from fmha_serve.engine.request import Request
+from fmha_serve.engine.sampler import Pick, Picks, Report, Sampler
 from fmha_serve.engine.scheduler import Step
-from fmha_serve.engine.transfer import to_device
+from fmha_serve.engine.transfer import TokenTable, to_device
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.selector.attention import RoutedAttention
 
-ROWS_PER_PICK = 256
-"""Logits are made for this many requests at a time. More would take memory and gain no speed."""
+
+class Forwarded(NamedTuple):
+    """A step whose forward pass has been launched."""
+
+    step: Step
+    inputs: Inputs
+    drafts: Drafts | None
+    hidden: torch.Tensor
+    """Of the picked rows, or of all if the step scores a prompt."""
+
+    scores_prompts: bool
+
+
+class Results(NamedTuple):
+    """A step's results, on their way to the host."""
+
+    picks: Picks | None
+    prompt_scores: Sequence[tuple[Request, Report]]
+
+    def wait(self) -> Iterator[Pick]:
+        for request, report in self.prompt_scores:
+            assert request.prompt_logprobs is not None
+            request.prompt_logprobs += report.wait()
+        return self.picks.wait() if self.picks else iter(())
 
 
 class Runner:
-    def __init__(self, model: Decoder, attention: RoutedAttention, page_size: int, num_seats: int) -> None:
-        self._model = model
-        self._attention = attention
-        self._page_size = page_size
-        self._device = model.device
-        self._sampler = Sampler(num_seats, model.device)
-        self._graphs: DecodeGraphs | None = None
+    def __init__(
+        self,
+        model: Decoder,
+        attention: RoutedAttention,
+        table: TokenTable,
+        limits: BatchLimits,
+        page_size: int,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self._table = table
+        self._drafter = drafter
+        forward = (drafter and drafter.target_forward) or model.forward
+        self._passes = Passes(forward, attention, table, page_size, limits.max_tokens)
+        self._sampler = Sampler(model.logits, table)
+        self._max_tokens = limits.max_tokens
 
     @torch.inference_mode()
-    def capture_graphs(self, sizes: Sequence[int], record: Recorder) -> None:
-        """The graphs hold the addresses of the pages, so the pool must be the final one."""
-        model, attend, newest_tokens = self._model, self._attention, self._sampler.newest_tokens
-
-        def decode(seats: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-            return model.forward(newest_tokens[seats], positions, attend)
-
-        self._graphs = DecodeGraphs(decode, self._attention, sizes, self._page_size, self._device, record)
+    def capture_graphs(
+        self, batch_sizes: Sequence[int], token_counts: Sequence[int], record: Recorder
+    ) -> None:
+        """Steps with a prefill are padded to `token_counts`, and the others to `batch_sizes` requests."""
+        draft_passes, query_len = self._drafter and self._drafter.passes, 1 + self._table.draft_len
+        shapes: dict[tuple[Phase, ...], Sequence[int]] = {(Phase.PREFILL,): token_counts}
+        # With a draft model, a step that cannot verify is too rare to be worth graphs.
+        if not draft_passes:
+            shapes[Phase.DECODE,] = batch_sizes
+            shapes[Phase.DECODE, Phase.PREFILL] = [count for count in token_counts if count > 1]
+        if self._drafter:
+            shapes[Phase.VERIFY,] = [n * query_len for n in batch_sizes if n * query_len <= self._max_tokens]
+            shapes[Phase.VERIFY, Phase.PREFILL] = [count for count in token_counts if count > query_len]
+        self._passes.capture(shapes, record)
+        if draft_passes:
+            draft_passes.capture(shapes | {(Phase.DECODE,): batch_sizes}, record)
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> list[Picks]:
-        graph_size = self._graphs.size_for(len(step.decodes)) if self._graphs and not step.chunks else None
-        batches = self._batches(step, graph_size)
-        shares = self._attention.plan(batches)
+    def forward(self, step: Step) -> Forwarded:
+        """The picks of the step before must have been launched, and if it may draft, received."""
+        drafts = self._drafter.propose(step.decodes) if self._drafter and step.may_draft else None
+        inputs = self._inputs(step, drafts)
+        scores_prompts = any(chunk.request.prompt_logprobs is not None for chunk in step.chunks)
+        hidden = self._passes.run(
+            inputs.groups, inputs.sources, None if scores_prompts else inputs.picked_rows
+        )
+        return Forwarded(step, inputs, drafts, hidden, scores_prompts)
+
+    @torch.inference_mode()
+    def sample(self, forwarded: Forwarded) -> Results:
+        """The results of the step before must have been received."""
+        step, inputs, drafts, hidden, scores_prompts = forwarded
+        scores = []
+        if scores_prompts:
+            assert inputs.picked_rows is not None
+            for chunk, last in zip(step.chunks, inputs.picked_rows[-len(step.chunks) :], strict=True):
+                states = hidden[last + 1 - (chunk.end - chunk.start) : last + 1]
+                scores += [(chunk.request, report) for report in self._sampler.score(states, chunk)]
+            hidden = hidden[to_device(inputs.picked_rows, hidden.device)]
         sampled = step.sampled
-        host_seats = [request.seat for request in sampled]
-        if self._graphs and graph_size:
-            hidden, seats = self._graphs.replay(batches[0], host_seats, shares)
-        else:
-            seats = to_device(host_seats, self._device)
-            hidden = self._run_eagerly(step, batches, seats)
-        picks = []
-        for start in range(0, len(sampled), ROWS_PER_PICK):
-            rows = slice(start, min(start + ROWS_PER_PICK, len(sampled)))
-            picks.append(self._sampler.pick(self._model.logits(hidden[rows]), sampled[rows], seats[rows]))
-        return picks
+        picks = self._sampler.pick(hidden, sampled, drafts.wait() if drafts else ()) if sampled else None
+        if self._drafter:
+            self._drafter.follow(step, inputs)
+        return Results(picks, scores)
 
-    def _batches(self, step: Step, pad_to: int | None) -> list[Batch]:
-        batches = []
-        if step.decodes:
-            kv_lens = [request.num_computed for request in step.decodes]
-            pages = [request.lease.pages for request in step.decodes]
-            batches.append(Batch.of(Phase.DECODE, self._page_size, [1] * len(pages), kv_lens, pages, pad_to))
-        if step.chunks:
-            query_lens = [chunk.end - chunk.start for chunk in step.chunks]
-            kv_lens = [chunk.end for chunk in step.chunks]
-            pages = [chunk.request.lease.pages for chunk in step.chunks]
-            batches.append(Batch.of(Phase.PREFILL, self._page_size, query_lens, kv_lens, pages))
-        return batches
+    def _inputs(self, step: Step, drafts: Drafts | None) -> Inputs:
+        groups, sources = [], self._newest_sources(step.decodes)
+        if drafts:
+            groups.append(Group.decoding(step.decodes, self._table.draft_len, 1 + self._table.draft_len))
+            sources = np.concatenate([sources[:, None], drafts.sources], axis=1).ravel()
+        elif step.decodes:
+            groups.append(Group.decoding(step.decodes))
+        if not step.chunks:
+            return Inputs(groups, sources, None)
+        query_lens = [end - start for _, start, end in step.chunks]
+        pages = [chunk.request.lease.pages for chunk in step.chunks]
+        groups.append(Group(Phase.PREFILL, query_lens, [chunk.end for chunk in step.chunks], pages))
+        picked_rows = np.cumsum([1] * len(sources) + query_lens) - 1
+        prompts = [request.tokens[start:end] for request, start, end in step.chunks]
+        return Inputs(groups, np.concatenate([sources, *prompts]), picked_rows)
 
-    def _run_eagerly(self, step: Step, batches: Sequence[Batch], seats: torch.Tensor) -> torch.Tensor:
-        """Gives the hidden state of each request's last token."""
-        tokens = self._sampler.newest_tokens[seats[: len(step.decodes)]]
-        last_rows = None
-        if step.chunks:
-            prompts = np.concatenate([chunk.request.tokens[chunk.start : chunk.end] for chunk in step.chunks])
-            tokens = torch.cat([tokens, to_device(prompts, self._device)])
-            query_lens = np.concatenate([batch.query_lens for batch in batches])
-            last_rows = to_device(query_lens.cumsum() - 1, self._device)
-        positions = to_device(np.concatenate([batch.positions for batch in batches]), self._device)
-        return self._model.forward(tokens, positions, self._attention, last_rows)
+    def _newest_sources(self, decodes: Sequence[Request]) -> Indices:
+        """Each decode was sampled in the step before, so its newest token is among the latest picks."""
+        picks_at = self._table.picks_at
+        return np.array([picks_at + request.pick_row for request in decodes], np.int64)

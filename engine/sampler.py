@@ -1,126 +1,180 @@
-"""Picks tokens on the device. Each feature runs on the rows that ask for it, and nothing syncs."""
+"""Picks tokens on the device. Each feature runs on the rows that ask for it, and nothing syncs.
+
+A draft's rows are picked like any other, as if the draft were right so far. Since a draw depends only on
+the logits, the seed and the place in the output, keeping the picks up to the first that differs from the
+draft gives the very tokens of plain decoding.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
+from typing import NamedTuple
 
 import torch
 
+from fmha_serve.engine.draw import draw, report_logprobs
 from fmha_serve.engine.outputs import TokenLogprobs
 from fmha_serve.engine.penalties import edit_logits, edits_logits
-from fmha_serve.engine.request import Request
-from fmha_serve.engine.sampling_params import SamplingParams
-from fmha_serve.engine.transfer import Download, to_device
+from fmha_serve.engine.request import Request, Row
+from fmha_serve.engine.scheduler import Chunk
+from fmha_serve.engine.transfer import Download, TokenTable, to_device
 
-_ROWS_PER_SORT = 64
-"""Sorting takes about 30 bytes a logit, which would otherwise come out of the KV cache."""
+ROWS_PER_PICK = 256
+"""Logits are made for this many rows at a time. More would take memory and gain no speed."""
+
+Head = Callable[[torch.Tensor], torch.Tensor]
+"""From hidden states to logits."""
 
 
-@dataclass(frozen=True)
+class Report(NamedTuple):
+    """The log-probabilities of some rows, on their way to the host."""
+
+    download: Download
+    counts: Sequence[int]
+    """How many alternatives each row reports."""
+
+    @classmethod
+    def of(cls, logits: torch.Tensor, tokens: torch.Tensor, counts: Sequence[int]) -> "Report":
+        return cls(Download(report_logprobs(logits, tokens, max(counts))), counts)
+
+    def wait(self) -> list[TokenLogprobs]:
+        rows = zip(*(each.tolist() for each in self.download.wait()), self.counts, strict=True)
+        return [
+            TokenLogprobs(own, tuple(zip(tokens[:count], values, strict=False)))
+            for own, tokens, values, count in rows
+        ]
+
+
+Pick = tuple[Request, list[int], list[TokenLogprobs] | None, int]
+"""A request's new tokens, none if its logits were not finite; their logprobs; the length of its draft."""
+
+
+@dataclass
 class Picks:
-    """The tokens of some requests, on their way to the host."""
+    """A step's tokens, on their way to the host."""
 
     requests: Sequence[Request]
-    reporting_rows: Sequence[int]
-    download: Download
+    drafts: Sequence[Sequence[int]]
+    """Of the first requests, if the step verifies."""
 
-    def wait(self) -> Iterator[tuple[Request, int | None, TokenLogprobs | None]]:
-        """Each request with its token, which is None if its logits were not finite."""
-        tokens, best_logits, *report = self.download.wait()
-        logprobs = {}
-        for row, own, top_tokens, top_values in zip(self.reporting_rows, *report, strict=True):
-            top = tuple(zip(top_tokens, top_values, strict=True))
-            logprobs[row] = TokenLogprobs(own, top[: self.requests[row].params.logprobs])
-        for row, request in enumerate(self.requests):
-            yield request, tokens[row] if math.isfinite(best_logits[row]) else None, logprobs.get(row)
+    download: Download
+    logits_dtype: torch.dtype
+    reports: list[tuple[list[int], Report]]
+    """Each with its rows."""
+
+    def wait(self) -> Iterator[Pick]:
+        (results,) = self.download.wait()
+        tokens, best_logits = (each.tolist() for each in _split(results, self.logits_dtype))
+        logprobs: dict[int, TokenLogprobs] = {}
+        for rows, report in self.reports:
+            logprobs.update(zip(rows, report.wait(), strict=True))
+        for number, request in enumerate(self.requests):
+            draft = self.drafts[number] if number < len(self.drafts) else ()
+            first = last = request.pick_row
+            for drafted in draft:
+                if tokens[last] != drafted or not math.isfinite(best_logits[last + 1]):
+                    break
+                last += 1
+            request.pick_row = last
+            reported = [logprobs[row] for row in range(first, last + 1)] if first in logprobs else None
+            picked = tokens[first : last + 1] if math.isfinite(best_logits[first]) else []
+            yield request, picked, reported, len(draft)
 
 
 class Sampler:
-    def __init__(self, num_seats: int, device: torch.device) -> None:
-        self.newest_tokens = torch.zeros(num_seats, dtype=torch.int64, device=device)
-        """By seat. The next decode step reads its input here, so it need not wait for the host."""
+    def __init__(self, head: Head, table: TokenTable) -> None:
+        self._head = head
+        self._table = table
 
-        self._device = device
-        self._seeded = torch.Generator(device)
-        self._unseeded = torch.Generator(device)
-        self._unseeded.seed()
+    def pick(
+        self, hidden: torch.Tensor, requests: Sequence[Request], drafts: Sequence[Sequence[int]] = ()
+    ) -> Picks:
+        """Picks a token for each row of `hidden`, into the table. Every earlier token must be on the host.
 
-    def pick(self, logits: torch.Tensor, requests: Sequence[Request], seats: torch.Tensor) -> Picks:
-        """Picks a token for each row of `logits` [requests, vocabulary]."""
-        best_logits, tokens = logits.max(dim=-1)  # NaN wins, so this also finds the rows that failed
-        rows = [row for row, each in enumerate(requests) if not each.params.is_greedy or edits_logits(each)]
-        if rows:
-            index = to_device(rows, self._device)
-            tokens[index] = self._pick_with_care(logits[index].float(), [requests[row] for row in rows])
-        self.newest_tokens.index_copy_(0, seats, tokens)
+        A request has one row, or if it is among the first `len(drafts)`, a full draft's worth more.
+        """
+        num_rows, particular = self._assign_rows(requests, drafts)
+        results = self._table.tokens[self._table.picks_at : self._table.picks_at + 2 * num_rows]
+        reports = []
+        for start in range(0, num_rows, ROWS_PER_PICK):
+            end = min(start + ROWS_PER_PICK, num_rows)
+            logits = self._head(hidden if end - start == hidden.shape[0] else hidden[start:end])
+            tokens, best_logits = _split(results, logits.dtype)
+            if num_rows > ROWS_PER_PICK:
+                tokens, best_logits = tokens[start:end], best_logits[start:end]
+            torch.max(logits, -1, out=(best_logits, tokens))  # NaN wins, so this finds the rows that failed
+            if rows := {at - start: row for at, row in particular.items() if start <= at < end}:
+                _pick_with_care(tokens, logits, rows)
+                if counts := {
+                    at: count
+                    for at, row in rows.items()
+                    if (count := row.request.params.logprobs) is not None
+                }:
+                    index = to_device(list(counts), logits.device)
+                    report = Report.of(logits[index], tokens[index], list(counts.values()))
+                    reports.append(([start + at for at in counts], report))
+        return Picks(requests, drafts, Download([results]), logits.dtype, reports)
 
-        results = [tokens, best_logits]
-        reporting = [row for row, each in enumerate(requests) if each.params.logprobs is not None]
-        if reporting:
-            index = to_device(reporting, self._device)
-            logprobs = logits[index].log_softmax(dim=-1, dtype=torch.float32)
-            most = max(requests[row].params.logprobs or 1 for row in reporting)
-            top = logprobs.topk(min(most, logits.shape[1]))
-            results += [logprobs.gather(1, tokens[index][:, None])[:, 0], top.indices, top.values]
-        return Picks(requests, reporting, Download(results))
+    def score(self, hidden: torch.Tensor, chunk: Chunk) -> Iterator[Report]:
+        """For the prompt tokens that follow the chunk's, whose states are `hidden`, and have no score yet."""
+        request = chunk.request
+        if request.prompt_logprobs is None:
+            return
+        end = min(chunk.end, request.prompt_len - 1)
+        for start in range(max(chunk.start, len(request.prompt_logprobs)), end, ROWS_PER_PICK):
+            following = request.tokens[start + 1 : min(start + ROWS_PER_PICK, end) + 1]
+            logits = self._head(hidden[start - chunk.start :][: len(following)])
+            counts = [request.params.prompt_logprobs or 0] * len(following)
+            yield Report.of(logits, to_device(following, hidden.device), counts)
 
-    def _pick_with_care(self, logits: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
-        edit_logits(logits, requests, self.newest_tokens)
-        rows = [row for row, request in enumerate(requests) if not request.params.is_greedy]
-        if len(rows) == len(requests):
-            return self._draw(logits, requests)
-        tokens = logits.argmax(dim=-1)
-        if rows:
-            index = to_device(rows, self._device)
-            tokens[index] = self._draw(logits[index], [requests[row] for row in rows])
-        return tokens
-
-    def _draw(self, logits: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
-        """The largest of probability / exponential noise is a fair draw. Overwrites `logits`."""
-        params = [request.params for request in requests]
-        temperatures = to_device([[each.temperature] for each in params], self._device, torch.float32)
-        probs = logits.div_(temperatures).softmax(dim=-1)
-        _truncate(probs, params)
-        noise = logits.exponential_(generator=self._unseeded)
-        for row, request in enumerate(requests):
-            if request.params.seed is not None:
-                self._seeded.manual_seed(_token_seed(request.params.seed, request.next_output_index))
-                noise[row].exponential_(generator=self._seeded)
-        return probs.div_(noise.clamp_min_(1e-30)).argmax(dim=-1)
+    def _assign_rows(
+        self, requests: Sequence[Request], drafts: Sequence[Sequence[int]]
+    ) -> tuple[int, dict[int, Row]]:
+        """Gives the number of rows, and those for which the largest logit is not all."""
+        num_rows, particular = 0, {}
+        for number, request in enumerate(requests):
+            request.pick_row = num_rows
+            if not (request.is_plain or request.has_ended):
+                draft = tuple(drafts[number]) if number < len(drafts) else ()
+                for ahead in range(len(draft) + 1):
+                    particular[num_rows + ahead] = Row(
+                        request, request.num_output_tokens + ahead, draft[:ahead]
+                    )
+            num_rows += 1 + self._table.draft_len if number < len(drafts) else 1
+        return num_rows, particular
 
 
-def _token_seed(seed: int, output_index: int) -> int:
-    """Depends on nothing else, so neither the rest of the batch nor a preemption changes a draw."""
-    return int.from_bytes(blake2b(b"%d %d" % (seed % 2**64, output_index), digest_size=7).digest())
-
-
-def _truncate(probs: torch.Tensor, params: Sequence[SamplingParams]) -> None:
-    """Zeroes what top_k, top_p and min_p leave out. Tokens that tie with the last one kept stay."""
-    vocab_size, device = probs.shape[1], probs.device
-    top_ks = [each.top_k if 0 < each.top_k < vocab_size else vocab_size for each in params]
-    ranked = [row for row, each in enumerate(params) if top_ks[row] < vocab_size or each.top_p < 1]
-    if not ranked and not any(each.min_p for each in params):
+def draw_over(tokens: torch.Tensor, logits: torch.Tensor, rows: Mapping[int, Row]) -> None:
+    """Replaces the greedy `tokens` by draws, in those of `rows` that are not greedy."""
+    drawn = {at: row for at, row in rows.items() if not row.request.params.is_greedy}
+    if not drawn:
         return
-    min_ps = to_device([[each.min_p] for each in params], device, torch.float32)
-    floors = probs.amax(dim=-1, keepdim=True) * min_ps
-    ranked.sort(key=top_ks.__getitem__)  # so that few rows with a small top_k share a full sort
-    for start in range(0, len(ranked), _ROWS_PER_SORT):
-        rows = ranked[start : start + _ROWS_PER_SORT]
-        index = to_device(rows, device)
-        last_kept = _last_kept(
-            probs[index], [top_ks[row] for row in rows], [params[row].top_p for row in rows]
-        )
-        floors[index] = torch.maximum(floors[index], last_kept)
-    probs.masked_fill_(probs < floors, 0)
+    rules = (
+        [row.request.params for row in drawn.values()],
+        [row.request.seed for row in drawn.values()],
+        [row.output_index for row in drawn.values()],
+    )
+    if len(drawn) == len(logits):
+        tokens.copy_(draw(logits, *rules))
+    else:
+        index = to_device(list(drawn), logits.device)
+        tokens.index_copy_(0, index, draw(logits[index], *rules))
 
 
-def _last_kept(probs: torch.Tensor, top_ks: Sequence[int], top_ps: Sequence[float]) -> torch.Tensor:
-    """For each row, the smallest probability in the top_p share of its top_k tokens."""
-    depth = max(top_ks)
-    ordered = (probs.topk(depth) if depth < probs.shape[1] else probs.sort(descending=True)).values
-    mass = ordered.cumsum(dim=-1)
-    last_rank = to_device([[k - 1] for k in top_ks], probs.device)
-    shares = to_device([[p] for p in top_ps], probs.device, torch.float32)
-    enough_rank = torch.searchsorted(mass, mass.gather(1, last_rank) * shares)
-    return ordered.gather(1, torch.minimum(enough_rank, last_rank))
+def _pick_with_care(tokens: torch.Tensor, logits: torch.Tensor, rows: Mapping[int, Row]) -> None:
+    """Edits go to a copy of their rows, since log-probabilities are the model's own."""
+    edited = {at: row for at, row in rows.items() if edits_logits(row)}
+    draw_over(tokens, logits, {at: row for at, row in rows.items() if at not in edited})
+    if edited:
+        index = to_device(list(edited), logits.device)
+        changed = logits[index].float()
+        edit_logits(changed, list(edited.values()))
+        picked = changed.argmax(dim=-1)
+        draw_over(picked, changed, dict(enumerate(edited.values())))
+        tokens.index_copy_(0, index, picked)
+
+
+def _split(results: torch.Tensor, logits_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the tokens and of the best logits, which lie after them."""
+    num_rows = results.shape[0] // 2
+    return results[:num_rows], results[num_rows:].view(logits_dtype)[:num_rows]

@@ -1,11 +1,13 @@
 """Decides what each step computes: first come, first served. Nothing here imports torch.
 
-A step is scheduled before the tokens of the step before it are known, but never two steps ahead.
+A step may be scheduled before the tokens of the step before it are known, but never two steps ahead.
+Its cost follows the requests that run, however many wait.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass
-from functools import cached_property
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.engine.outputs import EngineStats, FinishReason, StepOutput, TokenLogprobs
@@ -15,117 +17,181 @@ from fmha_serve.kvcache.allocator import PageAllocator
 LOOKAHEAD_TOKENS = 256
 """A request is admitted only if it and all that run have room to grow by this much, or to end."""
 
+LOOKAHEAD_SHARE = 1 / 8
+"""Or by this share of their length, if that is more: the longer it is, the more a preemption wastes."""
 
-@dataclass(frozen=True)
-class Chunk:
+
+class Chunk(NamedTuple):
     request: Request
     start: int
     end: int
 
 
-@dataclass(frozen=True)
-class Step:
-    """Its tokens lie end to end: one for each decode, then the chunks."""
+class Step(NamedTuple):
+    """Its tokens lie end to end: those of the decodes, then the chunks."""
 
     decodes: list[Request]
     chunks: list[Chunk]
     """Only the last can stop short of the end of its prefill."""
 
-    @cached_property
+    may_draft: bool = False
+    """The step, the context and each decode's pages have room for a draft after its token."""
+
+    @property
     def sampled(self) -> list[Request]:
         """The requests that get a token. Read it before the next step is scheduled."""
-        return self.decodes + [
-            chunk.request for chunk in self.chunks if chunk.end == chunk.request.prefill_len
-        ]
+        return self.decodes + [request for request, _, end in self.chunks if end == request.prefill_len]
 
 
 class Scheduler:
-    def __init__(self, allocator: PageAllocator, limits: BatchLimits) -> None:
+    def __init__(self, allocator: PageAllocator, limits: BatchLimits, draft_len: int = 0) -> None:
         self._allocator = allocator
         self._limits = limits
-        self._num_steps = self._num_mixed_steps = self._num_computed_tokens = self._num_preemptions = 0
+        self._draft_len = draft_len
+        zeros = dict.fromkeys(("num_steps", "num_mixed_steps", "num_computed_tokens", "num_preemptions"), 0)
+        self._counts = Counter(zeros)  # the fields of `EngineStats` that only grow
+        self._num_output_tokens = 0
         self.clear()
 
     def clear(self) -> None:
         """Drops every request and every cached prefix, whatever state they were left in."""
         self._allocator.clear()
-        # There are no more seats than tokens in a step, so every running request gets at least one.
-        self._free_seats = list(range(self._limits.max_requests))
         self.requests: dict[int, Request] = {}
+        self._compiling: dict[Request, None] = {}  # they join the queue once their grammar is ready
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # oldest first
         self._running: dict[Request, None] = {}  # oldest first, and all older than those that wait
+        self._refused: Request | None = None  # it did not fit, and no page has come back since
 
     @property
     def stats(self) -> EngineStats:
+        num_waiting = len(self._waiting) + len(self._compiling)
         return EngineStats(
-            num_waiting=len(self._waiting),
-            num_running=len(self.requests) - len(self._waiting),
+            num_waiting=num_waiting,
+            num_running=len(self.requests) - num_waiting,
             num_pages=self._allocator.num_pages,
             num_free_pages=self._allocator.num_free_pages,
             page_size=self._allocator.page_size,
-            num_steps=self._num_steps,
-            num_mixed_steps=self._num_mixed_steps,
-            num_computed_tokens=self._num_computed_tokens,
-            num_preemptions=self._num_preemptions,
+            num_allocated_pages=self._allocator.num_allocated_pages,
+            num_output_tokens=self._num_output_tokens,
+            **self._counts,
         )
 
     def add(self, request: Request) -> None:
         """Queues a request. Its `max_len` must fit in the pool."""
         self.requests[request.id] = request
-        self._waiting[request] = None
+        (self._compiling if request.guide else self._waiting)[request] = None
+
+    def queue_compiled(self) -> list[StepOutput]:
+        """Queues the requests whose grammar has become ready. Gives the ends of those that failed."""
+        failures = []
+        for request in list(self._compiling):
+            if request.guide and request.guide.is_ready:
+                del self._compiling[request]
+                self._waiting[request] = None
+                if request.guide.error:
+                    failures.append(self.fail(request, request.guide.error))
+        return failures
 
     def end(self, request: Request) -> None:
         """Frees all that it holds. A step in flight may still write its pages, but before any new owner."""
         request.has_ended = True
         del self.requests[request.id]
+        self._compiling.pop(request, None)
         self._waiting.pop(request, None)
         if request in self._running:
-            self._unseat(request)
+            self._stop_running(request)
+
+    def fail(self, request: Request, error: str) -> StepOutput:
+        self.end(request)
+        return StepOutput(request.id, (), finish_reason=FinishReason.ERROR, error=error)
 
     def schedule(self) -> Step | None:
         """The next step, which the caller must launch, or None if there is nothing to compute."""
         for request in [each for each in self._running if each.num_computed + 1 == each.max_len]:
-            self._unseat(request)  # its last token is on its way
-        preemptions_before = self._num_preemptions
+            self._stop_running(request)  # its last token is on its way
+        preemptions_before = self._counts["num_preemptions"]
         decodes = self._schedule_decodes()
+        may_draft = bool(self._draft_len and decodes) and self._make_room_for_drafts(decodes)
         chunks = self._schedule_chunks(
-            self._limits.max_tokens - len(decodes),
+            self._limits.max_tokens - len(decodes) * (1 + may_draft * self._draft_len),
             # Besides the lack of room: the newest token of a request just preempted is still in flight.
-            may_admit=self._num_preemptions == preemptions_before,
+            may_admit=self._counts["num_preemptions"] == preemptions_before,
         )
         if not decodes and not chunks:
             return None
-        self._num_steps += 1
-        self._num_mixed_steps += bool(decodes and chunks)
-        return Step(decodes, chunks)
+        self._counts["num_steps"] += 1
+        self._counts["num_mixed_steps"] += bool(decodes and chunks)
+        self._counts["num_computed_tokens"] += len(decodes) + sum(end - start for _, start, end in chunks)
+        return Step(decodes, chunks, may_draft)
 
-    def accept(self, request: Request, token: int, logprobs: TokenLogprobs | None = None) -> StepOutput:
-        """Takes in a token that has reached the host."""
-        request.tokens.append(token)
-        reason = None
-        if token in request.stop_tokens:
-            reason = FinishReason.STOP
-        elif len(request.tokens) == request.max_len:
-            reason = FinishReason.LENGTH
-        if reason:
-            self.end(request)
-        reported = None if logprobs is None else (logprobs,)
-        return StepOutput(request.id, (token,), reported, reason, request.num_cached_tokens)
+    def accept(
+        self,
+        request: Request,
+        tokens: Sequence[int],
+        logprobs: Sequence[TokenLogprobs] | None = None,
+        num_drafted: int = 0,
+    ) -> StepOutput:
+        """Takes in tokens that have reached the host: the drafted ones that were right, and one more."""
+        if num_drafted:
+            # The keys of the rejected ones lie beyond `num_computed`, where the next step overwrites them.
+            request.num_computed += len(tokens) - 1
+            self._counts["num_verify_steps"] += 1
+            self._counts["num_drafted_tokens"] += num_drafted
+            self._counts["num_accepted_tokens"] += len(tokens) - 1
+            self._counts["num_computed_tokens"] += num_drafted
+        reason, count = None, 0
+        for token in tokens:
+            count += 1
+            request.tokens.append(token)
+            if request.guide:
+                request.guide.accept(token)
+                if request.guide.error:
+                    return self.fail(request, request.guide.error)
+            if token in request.stop_tokens or len(request.tokens) == request.max_len:
+                reason = FinishReason.STOP if token in request.stop_tokens else FinishReason.LENGTH
+                self.end(request)
+                break
+        self._num_output_tokens += count
+        scored, request.prompt_logprobs = request.prompt_logprobs, None
+        return StepOutput(
+            request.id,
+            tuple(tokens[:count]),
+            None if logprobs is None else tuple(logprobs[:count]),
+            reason,
+            request.num_cached_tokens,
+            None,
+            None if scored is None else tuple(scored),
+            request.queued_s,
+        )
 
     def _schedule_decodes(self) -> list[Request]:
-        decodes = []
-        for request in list(self._running):
-            if request.num_computed < request.prefill_len:
-                continue
-            while request in self._running and not self._allocator.reserve(
-                request.lease, request.num_computed + 1
-            ):
-                self._preempt(next(reversed(self._running)))
-            if request not in self._running:
+        decodes, page_size = [], self._allocator.page_size
+        for request in [each for each in self._running if each.num_computed >= each.prefill_len]:
+            lease = request.lease
+            if request.num_computed >= len(lease.pages) * page_size and not self._grow(request):
                 break  # preempted, after all that are newer
-            self._advance(request, 1)
+            request.num_computed += 1
+            if request.num_computed >= (lease.num_indexed + 1) * page_size:
+                self._publish(request)
             decodes.append(request)
         return decodes
+
+    def _grow(self, request: Request) -> bool:
+        """Finds room for one more token at the cost of the newest requests. False if it is one of them."""
+        while request in self._running:
+            if self._allocator.reserve(request.lease, request.num_computed + 1):
+                return True
+            self._preempt(next(reversed(self._running)))
+        return False
+
+    def _make_room_for_drafts(self, decodes: Sequence[Request]) -> bool:
+        """Nobody is preempted or kept out of the step for a draft: that step just goes without."""
+        extra, limits = self._draft_len, self._limits
+        return len(self._running) + len(decodes) * extra <= limits.max_tokens and all(
+            each.num_computed + extra <= limits.max_seq_len
+            and self._allocator.reserve(each.lease, each.num_computed + extra)
+            for each in decodes
+        )
 
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
         chunks = []
@@ -133,56 +199,63 @@ class Scheduler:
         if newest and newest.num_computed < newest.prefill_len:
             chunks.append(self._next_chunk(newest, budget))
             budget -= chunks[-1].end - chunks[-1].start
-        if not (may_admit and budget and self._waiting):
-            return chunks
-        promised_pages = sum(map(self._pages_to_come, self._running))
-        while budget and self._waiting and self._free_seats:
+        promised_pages = None
+        # There are no more requests than tokens in a step, so every running request gets at least one.
+        while may_admit and budget and self._waiting and len(self._running) < self._limits.max_requests:
             request = next(iter(self._waiting))
-            if not self._admit(request, promised_pages):
+            if request is self._refused:
                 break  # nobody overtakes it, so it cannot starve
-            promised_pages += self._pages_to_come(request)
-            chunks.append(self._next_chunk(request, budget))
-            budget -= chunks[-1].end - chunks[-1].start
+            if promised_pages is None:
+                promised_pages = sum(map(self._pages_to_come, self._running))
+            if self._admit(request, promised_pages):
+                promised_pages += self._pages_to_come(request)
+                chunks.append(self._next_chunk(request, budget))
+                budget -= chunks[-1].end - chunks[-1].start
         return chunks
 
     def _admit(self, request: Request, promised_pages: int) -> bool:
-        num_cached = self._allocator.attach_prefix(request.lease, request.tokens)
+        # The cache holds no logits, so a prompt that is to be scored is computed whole.
+        reuses = request.prompt_logprobs is None
+        num_cached = self._allocator.attach_prefix(request.lease, request.tokens) if reuses else 0
         if promised_pages + self._pages_to_come(request) > self._allocator.num_free_pages:
             self._allocator.release(request.lease)
+            self._refused = request
             return False
         self._allocator.reserve(request.lease, len(request.tokens))
         if not request.prefill_len:  # finding its own pages after a preemption is not a cache hit
             request.num_cached_tokens = num_cached
+            request.queued_s = time.monotonic() - request.arrived_at
+            self._counts["num_prompt_tokens"] += request.prompt_len
+            self._counts["num_cached_tokens"] += num_cached
         request.num_computed = num_cached
         request.prefill_len = len(request.tokens)
-        request.seat = self._free_seats.pop()
         del self._waiting[request]
         self._running[request] = None
         return True
 
     def _pages_to_come(self, request: Request) -> int:
-        horizon = min(len(request.tokens) + LOOKAHEAD_TOKENS, request.max_len - 1)
+        length = len(request.tokens)
+        horizon = min(length + max(LOOKAHEAD_TOKENS, int(length * LOOKAHEAD_SHARE)), request.max_len - 1)
         return max(-(-horizon // self._allocator.page_size) - len(request.lease.pages), 0)
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
         start = request.num_computed
-        self._advance(request, min(request.prefill_len - start, budget))
+        request.num_computed = min(request.prefill_len, start + budget)
+        self._publish(request)
         return Chunk(request, start, request.num_computed)
 
-    def _advance(self, request: Request, num_tokens: int) -> None:
-        request.num_computed += num_tokens
-        self._num_computed_tokens += num_tokens
+    def _publish(self, request: Request) -> None:
         # Offered at once, so that requests that arrive together compute a shared prefix once, even
         # within one step: a layer writes the keys of the whole step before it attends.
-        self._allocator.publish(request.lease, request.tokens, min(request.num_computed, len(request.tokens)))
+        self._allocator.publish(request.lease, request.tokens, request.num_computed)
 
     def _preempt(self, request: Request) -> None:
-        self._unseat(request)
+        self._stop_running(request)
         self._waiting[request] = None
         self._waiting.move_to_end(request, last=False)
-        self._num_preemptions += 1
+        self._counts["num_preemptions"] += 1
 
-    def _unseat(self, request: Request) -> None:
+    def _stop_running(self, request: Request) -> None:
         del self._running[request]
-        self._free_seats.append(request.seat)
         self._allocator.release(request.lease)
+        self._refused = None

@@ -1,32 +1,33 @@
-"""From a deployment to a warm runner. Whatever can fail quickly comes before the weights."""
+"""From a deployment to a warm runner. Whatever can fail quickly comes first."""
 
 import gc
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 
 import torch
 
 from fmha_serve.backends.flashinfer import TrtllmGen
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import Phase
+from fmha_serve.core.case import Phase, Role
 from fmha_serve.core.errors import SetupError
-from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.engine.drafter import Drafter
+from fmha_serve.engine.grammar import Grammars
 from fmha_serve.engine.graphs import cuda_recorder
+from fmha_serve.engine.loading import cached_layers, load_draft_model, weights_of
+from fmha_serve.engine.model_drafters import DraftTarget, Eagle
+from fmha_serve.engine.ngram import NGram
 from fmha_serve.engine.runner import Runner
 from fmha_serve.engine.scheduler import Step
-from fmha_serve.engine.warmup import (
-    attend_at_every_batch_size,
-    largest_steps,
-    steps_on_every_path,
-)
+from fmha_serve.engine.transfer import TokenTable
+from fmha_serve.engine.warmup import WarmUp, attend_at_every_batch_size
 from fmha_serve.models.calibration import calibrate
 from fmha_serve.models.decoder import Decoder
-from fmha_serve.models.hub import weight_files
-from fmha_serve.models.weights import Checkpoint, RandomWeights
 from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)
@@ -35,41 +36,110 @@ GIB = 2**30
 CPU_CACHE_BYTES = GIB
 CPU_CACHE_TOKENS = 2**16
 
+Scales = dict[int, tuple[float, float]]
 
-def start(deployment: Deployment) -> tuple[RoutedAttention, Runner, BatchLimits]:
-    """The limits that it gives are the deployment's, but for a context that the cache cannot hold."""
-    cache, limits = deployment.cache, deployment.limits
-    with _stage("Building and testing the attention routes", "lower --max_batch_size or --max_seq_len"):
-        attention = RoutedAttention(cache, limits)
-        attention.self_test()
-    with _stage("Loading the weights", "use a smaller model"):
-        model = load_model(deployment)
-    runner = Runner(model, attention, cache.page_size, limits.max_requests)
+_SMALLER_MODEL = "use a smaller model"
+_LESS_CACHE = "lower --free_gpu_memory_fraction"
+
+
+def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttention], Runner, BatchLimits]:
+    """Gives the target's attention and then any draft model's.
+
+    The limits that it gives are the deployment's, but for a context that the cache cannot hold.
+    """
+    limits, page_size = deployment.limits, deployment.cache.page_size
+    attentions, target = _build_routes_and_load(deployment)
+    table = TokenTable(target.config.vocab_size, limits.max_requests, deployment.draft_len, target.device)
+    drafter, draft_scales = _load_drafter(deployment, target, attentions[-1], table)
+    runner = Runner(target, attentions[0], table, limits, page_size, drafter)
+    scales = target.kv_scales | draft_scales
     free_bytes = None
     if deployment.device.is_gpu:
         with _stage(
             "Measuring the largest step", "lower --max_num_tokens, --max_batch_size or --max_seq_len"
         ):
-            cache.allocate(cache.page_size, scales=model.kv_scales)
-            free_bytes = _free_bytes_at_peak(runner, largest_steps(limits, cache.page_size))
-    with _stage("Allocating the KV cache and warming up", "lower --free_gpu_memory_fraction"):
-        reuse = deployment.settings.kv_cache_config.enable_block_reuse
-        cache.allocate(cache_tokens(deployment, free_bytes), reuse=reuse, scales=model.kv_scales)
+            _allocate(deployment, page_size, scales)
+            steps = WarmUp(limits, page_size, deployment.draft_len).largest_steps()
+            free_bytes = _free_bytes_at_peak(runner, steps)
+    with _stage("Allocating the KV cache and warming up", _LESS_CACHE):
+        _allocate(deployment, cache_tokens(deployment, free_bytes), scales)
         limits = _fit_to_cache(deployment)
-        if deployment.graph_batch_sizes and attention.capturable:
-            logger.info(
-                "Capturing CUDA graphs for %s requests", ", ".join(map(str, deployment.graph_batch_sizes))
-            )
-            runner.capture_graphs(deployment.graph_batch_sizes, cuda_recorder())
-        elif deployment.graph_batch_sizes:
-            logger.warning("A decode route cannot run under a CUDA graph, so decoding is eager and slower.")
-        _run(runner, steps_on_every_path(limits, cache.page_size))
-        for route in cache.routes.routes:
-            # It picks a decode cubin by the batch size, and loads each when it first picks it.
-            if route.library == TrtllmGen.name and route.case.phase is Phase.DECODE:
-                attend_at_every_batch_size(attention, route, limits)
-    attention.reset_calls()
-    return attention, runner, limits
+        _warm_up(deployment, runner, attentions, limits)
+        grammars.warm_up(torch.zeros(1, target.config.vocab_size, device=target.device))
+    if deployment.graph_batch_sizes:
+        _capture_graphs(deployment, runner, attentions)
+    for attention in attentions:
+        attention.reset_calls()
+    return attentions, runner, limits
+
+
+def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Decoder]:
+    """The weights are read while the attention kernels are compiled and tested."""
+    with _stage("Building the attention routes", "lower --max_batch_size or --max_seq_len"):
+        attentions = [RoutedAttention(deployment.cache, deployment.limits)]
+        if deployment.draft_config:
+            cache = deployment.draft_cache or deployment.cache
+            attentions.append(RoutedAttention(cache, deployment.limits, Role.DRAFT))
+    # A download stays on this thread, where Ctrl-C can stop it.
+    with (
+        _stage("Loading the weights and testing the routes", _SMALLER_MODEL),
+        weights_of(deployment, Role.TARGET) as weights,
+        ThreadPoolExecutor(1, "weights") as pool,
+    ):
+        context = copy_context()  # it holds the kernel source
+        reading = pool.submit(context.run, Decoder, deployment.model_config, weights)
+        for attention in attentions:
+            attention.self_test()
+        return attentions, calibrate(reading.result(), cached_layers(deployment, Role.TARGET))
+
+
+def _load_drafter(
+    deployment: Deployment, target: Decoder, attention: RoutedAttention, table: TokenTable
+) -> tuple[Drafter | None, Scales]:
+    speculation = deployment.settings.speculative_config
+    if speculation is None:
+        return None, {}
+    if deployment.draft_config is None:
+        return NGram(speculation.max_draft_len, speculation.max_matching_ngram_size), {}
+    with _stage("Loading the draft model", _SMALLER_MODEL):
+        model = load_draft_model(deployment, target)
+    kind = Eagle if speculation.is_eagle else DraftTarget
+    drafter = kind(model, attention, table, deployment.cache.page_size, deployment.limits.max_tokens)
+    return drafter, model.kv_scales
+
+
+def _allocate(deployment: Deployment, num_tokens: int, scales: Scales) -> None:
+    """A draft's own cache has as many pages as the target's, and goes by the target's page numbers."""
+    reuse = deployment.settings.kv_cache_config.enable_block_reuse
+    for cache in deployment.caches:
+        cache.allocate(num_tokens, reuse=reuse, scales=scales)
+
+
+def _warm_up(
+    deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention], limits: BatchLimits
+) -> None:
+    """It runs before the capture, since a step that a graph pads would not reach its own size's kernels."""
+    warm_up = WarmUp(limits, deployment.cache.page_size, deployment.draft_len)
+    _run(runner, warm_up.steps_on_every_path())
+    if deployment.device.is_gpu:
+        _run(runner, warm_up.steps_of_every_size())
+    for route in deployment.routes.routes:
+        # It picks a decode cubin by the batch size, and loads each when it first picks it.
+        if route.library == TrtllmGen.name and route.case.phase is not Phase.PREFILL:
+            attention = attentions[0 if route.case.layer.role is Role.TARGET else -1]
+            attend_at_every_batch_size(attention, route, limits)
+
+
+def _capture_graphs(deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention]) -> None:
+    if not all(attention.capturable for attention in attentions):
+        logger.warning("A decode route cannot run under a CUDA graph, so decoding is eager and slower.")
+        return
+    sizes = deployment.graph_batch_sizes
+    counts = deployment.graph_token_counts if all(each.captures_prefill for each in attentions) else ()
+    prompts = f", and for steps of up to {counts[-1]} tokens with a prompt" if counts else ""
+    with _stage(f"Capturing CUDA graphs for up to {sizes[-1]} requests{prompts}", _LESS_CACHE):
+        runner.capture_graphs(sizes, counts, cuda_recorder())
+        torch.cuda.empty_cache()  # what the capture's stream holds is of no use to any other
 
 
 def cache_tokens(deployment: Deployment, free_bytes: int | None) -> int:
@@ -99,20 +169,9 @@ def _stage(name: str, fix: str) -> Iterator[None]:
     logger.info("%s took %.1f s", name, time.perf_counter() - started)
 
 
-def load_model(deployment: Deployment) -> Decoder:
-    settings = deployment.settings
-    dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
-    config, layers = deployment.model_config, deployment.cache.layers
-    if settings.load_format == "dummy":
-        return calibrate(Decoder(config, RandomWeights(dtype, device)), layers)
-    files = weight_files(settings.model, settings.revision)
-    return calibrate(Decoder(config, Checkpoint(files, dtype, device)), layers)
-
-
 def _run(runner: Runner, steps: Iterable[Step]) -> None:
     for step in steps:
-        for picks in runner.launch(step):
-            picks.download.wait()
+        list(runner.sample(runner.forward(step)).wait())
 
 
 def _free_bytes_at_peak(runner: Runner, steps: Iterable[Step]) -> int:

@@ -1,7 +1,6 @@
 """Moves a step's inputs and results between host and device without making the host wait."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +17,32 @@ def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype = torc
 
 
 class Download:
-    """Tensors on their way to the host. Work that is launched later does not delay them."""
+    """Tensors on their way to the host. Work that is launched later neither delays nor changes them."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         # With non_blocking, torch copies into pinned memory.
-        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self._arrived = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        self._arrived = None
+        if tensors[0].is_cuda:
+            self._arrived = torch.cuda.current_stream(tensors[0].device).record_event()
 
-    def wait(self) -> list[list[Any]]:
+    def wait(self) -> list[torch.Tensor]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return self._copies
+
+
+class TokenTable:
+    """Lets a pass read tokens that have not reached the host. Its inputs are *sources*: places in here.
+
+    A token id is its own source. After those come the latest drafts, and then the latest picks.
+    """
+
+    def __init__(self, vocab_size: int, max_requests: int, draft_len: int, device: torch.device) -> None:
+        self.draft_len = draft_len
+        self.drafts_at = vocab_size
+        self.picks_at = self.drafts_at + max_requests * draft_len
+        max_picks = max_requests * (1 + draft_len)
+        # The picks are followed by their best logits, so that one copy brings both to the host.
+        self.tokens = torch.zeros(self.picks_at + 2 * max_picks, dtype=torch.int64, device=device)
+        self.tokens[:vocab_size] = torch.arange(vocab_size, device=device)

@@ -14,6 +14,9 @@ class PageLease:
     """The pages that one sequence holds, in token order."""
 
     salt_digest: bytes
+    lookahead: int = 0
+    """A page's contents also depend on this many of the tokens after it, as an Eagle3 layer's do on one."""
+
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)
     """For each full page seen so far, a digest of the salt and of every token up to its end."""
@@ -26,6 +29,9 @@ class PageAllocator:
     def __init__(self, num_pages: int, page_size: int, *, reuse: bool = True) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
+        self.num_allocated_pages = 0
+        """How many `reserve` has handed out so far."""
+
         self._reuse = reuse
         self.clear()
 
@@ -42,9 +48,9 @@ class PageAllocator:
         """Pages that `reserve` can hand out, counting those that it would evict."""
         return len(self._empty) + len(self._evictable)
 
-    def lease(self, salt: str = "") -> PageLease:
+    def lease(self, salt: str = "", lookahead: int = 0) -> PageLease:
         """An empty lease. Leases with different salts never share a page."""
-        return PageLease(sha256(salt.encode(errors="surrogatepass")).digest())
+        return PageLease(sha256(salt.encode(errors="surrogatepass")).digest(), lookahead)
 
     def attach_prefix(self, lease: PageLease, tokens: Sequence[int]) -> int:
         """Appends the indexed pages that continue `tokens`, and gives the tokens now covered.
@@ -72,14 +78,16 @@ class PageAllocator:
             page = self._empty.pop() if self._empty else self._evict()
             self._holders[page] = 1
             lease.pages.append(page)
+            self.num_allocated_pages += 1
         return True
 
     def publish(self, lease: PageLease, tokens: Sequence[int], num_written: int) -> None:
-        """Offers for reuse the full pages among the first `num_written` tokens.
+        """Offers for reuse the full pages among the first `num_written` tokens, as far as `tokens` has them.
 
         Their writes must be launched before any read of whoever attaches them, or else `clear` called.
         """
-        while self._reuse and lease.num_indexed < num_written // self.page_size:
+        num_full = min(num_written, len(tokens) - lease.lookahead) // self.page_size
+        while self._reuse and lease.num_indexed < num_full:
             digest, page = self._digest(lease, tokens, lease.num_indexed), lease.pages[lease.num_indexed]
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
@@ -107,6 +115,7 @@ class PageAllocator:
     def _digest(self, lease: PageLease, tokens: Sequence[int], number: int) -> bytes:
         if number == len(lease.digests):
             before = lease.digests[-1] if lease.digests else lease.salt_digest
-            page_tokens = array("i", tokens[number * self.page_size : (number + 1) * self.page_size])
+            start = number * self.page_size
+            page_tokens = array("i", tokens[start : start + self.page_size + lease.lookahead])
             lease.digests.append(sha256(before + page_tokens.tobytes()).digest())
         return lease.digests[number]

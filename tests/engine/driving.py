@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 from fmha_serve.config.settings import Settings
+from fmha_serve.engine import scheduler
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.sampling_params import SamplingParams
@@ -13,6 +14,7 @@ from fmha_serve.engine.sampling_params import SamplingParams
 class Result:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    first: object = None
     last: object = None
 
 
@@ -20,6 +22,29 @@ def start_engine(model, cache=None, **keys):
     keys = {"device": "cpu", "dtype": "float32", "max_batch_size": 16} | keys
     cache = {"tokens_per_block": 16, "max_tokens": 2048} | (cache or {})
     return Engine(plan_deployment(Settings.build(model=str(model), kv_cache_config=cache, **keys)))
+
+
+def pretend_graphs(engine, batch_sizes, token_counts):
+    """Pads steps as graphs do, and runs each again in place of its replay. Gives the sizes replayed."""
+    replayed_sizes = set()
+
+    def record(launch, is_warm):
+        def replay():
+            hidden = launch()
+            replayed_sizes.add(len(hidden))
+            return hidden
+
+        launch()
+        return replay
+
+    engine._runner.capture_graphs(batch_sizes, token_counts, record)
+    return replayed_sizes
+
+
+def admit_until_full(monkeypatch):
+    """So that a small cache preempts."""
+    monkeypatch.setattr(scheduler, "LOOKAHEAD_TOKENS", 0)
+    monkeypatch.setattr(scheduler, "LOOKAHEAD_SHARE", 0)
 
 
 def greedy(max_tokens, **fields):
@@ -47,6 +72,6 @@ def drain(engine):
             assert result.last is None or result.last.finish_reason is None
             result.tokens += output.token_ids
             result.logprobs += output.logprobs or ()
-            result.last = output
+            result.first, result.last = result.first or output, output
     assert engine.stats.num_free_pages == engine.stats.num_pages
     return results

@@ -65,7 +65,7 @@ def generate(words):
     _, settings = cli._read_settings(cli.Parser("generate"), words)
     RandomWeights.kv_scales = lambda self, name: (0.5, 3.0)  # `warm` had none
     ready = engine.Engine(deployment.plan_deployment(settings))
-    Runner.launch = calling("STAND_IN_AFTER_READY", Runner.launch)
+    Runner.forward = calling("STAND_IN_AFTER_READY", Runner.forward)
     lengths = map(int, os.environ.get("STAND_IN_PROMPTS", "1 16 150").split())
     for index, prompt in enumerate(random_prompts(*lengths)):
         ready.add(index, prompt, greedy(3))

@@ -121,8 +121,8 @@ def test_ignored_keys_are_named_in_one_log_line(tmp_path, caplog):
     ("config", "keys", "feature"),
     [
         ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
-        ({}, {"speculative_config": NGRAM}, "speculative decoding"),
-        ({}, {"reasoning_parser": "qwen3"}, "reasoning_parser"),
+        ({}, {"speculative_config": NGRAM, "max_num_tokens": 2}, "must be above max_draft_len"),
+        ({}, {"modeling_v2": "require"}, "modeling_v2"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, {}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized weights (awq)"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "'dynamic'"),

@@ -7,10 +7,18 @@ from safetensors.torch import load_file, save_file
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.errors import RequestError, SetupError
-from fmha_serve.engine import runner, scheduler
+from fmha_serve.engine import sampler
 from fmha_serve.engine.sampling_params import SamplingParams
-from fmha_serve.engine.warmup import largest_steps
-from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
+from fmha_serve.engine.warmup import WarmUp
+from tests.engine.driving import (
+    admit_until_full,
+    drain,
+    generate,
+    greedy,
+    pretend_graphs,
+    random_prompts,
+    start_engine,
+)
 from tests.models.tiny_models import EOS, assert_greedy, reference_logits, save_tiny_model
 
 PROMPTS = random_prompts(15, 16, 17, 70, 1, 48)
@@ -57,7 +65,7 @@ def mixed_outputs(engine):
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_batching_changes_no_output(folder, plain_outputs, overlap, monkeypatch):
-    monkeypatch.setattr(runner, "ROWS_PER_PICK", 4)
+    monkeypatch.setattr(sampler, "ROWS_PER_PICK", 4)
     engine = start_engine(folder, disable_overlap_scheduler=not overlap)
     assert mixed_outputs(engine) == plain_outputs
     assert engine.stats.num_steps == 40
@@ -79,7 +87,7 @@ def test_prefix_reuse_changes_no_output(engine, plain_outputs):
 
 @pytest.mark.parametrize(("overlap", "reuse"), [(True, True), (True, False), (False, True)])
 def test_preemption_changes_no_output(folder, plain_outputs, monkeypatch, overlap, reuse):
-    monkeypatch.setattr(scheduler, "LOOKAHEAD_TOKENS", 0)
+    admit_until_full(monkeypatch)
     cache = {"max_tokens": 160, "enable_block_reuse": reuse}
     engine = start_engine(folder, cache, disable_overlap_scheduler=not overlap, max_num_tokens=32)
     assert mixed_outputs(engine) == plain_outputs
@@ -87,20 +95,11 @@ def test_preemption_changes_no_output(folder, plain_outputs, monkeypatch, overla
 
 
 def test_padding_to_graph_sizes_changes_no_output(folder, plain_outputs):
-    engine, replayed_sizes = start_engine(folder), set()
-
-    def record(forward):
-        def replay():
-            hidden = forward()
-            replayed_sizes.add(len(hidden))
-            return hidden
-
-        return replay
-
-    engine._runner.capture_graphs([2, 5], record)
-    assert mixed_outputs(engine) == plain_outputs  # 6 requests run eagerly, then 5 and 4 on one graph
+    engine = start_engine(folder, max_num_tokens=48)
+    replayed_sizes = pretend_graphs(engine, [2, 5], [16, 40])
+    assert mixed_outputs(engine) == plain_outputs  # full steps and 6 decodes run eagerly
     assert generate(engine, PROMPTS[:1], MIXED_PARAMS)[0].tokens == plain_outputs[0]
-    assert replayed_sizes == {2, 5}
+    assert replayed_sizes == {2, 5, 16, 40}
 
 
 def test_the_next_step_is_launched_before_a_token_is_given(engine):
@@ -243,7 +242,7 @@ def test_a_small_cache_lowers_the_context_and_serves_up_to_it(folder, caplog):
     assert [len(result.tokens) for result in results] == [1, 24, 63]
     assert {result.last.finish_reason for result in results} == {"length"}
     with pytest.raises(RequestError, match="maximum context length is 64"):
-        engine.validate([5] * 64, greedy(1))
+        engine.admission.validate([5] * 64, greedy(1))
 
 
 def test_a_cache_smaller_than_the_context_that_was_asked_for_stops_the_start(folder):
@@ -264,8 +263,9 @@ def test_the_measured_steps_reach_the_limits_and_leave_no_trace(folder, model, l
         max_num_tokens=limits.max_tokens,
         max_seq_len=limits.max_seq_len,
     )
-    assert not any(route["calls"] for route in engine.attention.report()["routes"])
-    steps = list(largest_steps(limits, 16))
+    assert not any(route["calls"] for route in engine.routes()["routes"])
+    steps = list(WarmUp(limits, 16).largest_steps())
     assert max(sum(chunk.end - chunk.start for chunk in step.chunks) for step in steps) == limits.max_tokens
-    assert max(len(list(engine._runner.launch(step)[0].wait())) for step in steps) == limits.max_requests
+    runner = engine._runner
+    assert max(len(list(runner.sample(runner.forward(step)).wait())) for step in steps) == limits.max_requests
     assert_greedy(model, [9], generate(engine, [[9]], greedy(3))[0].tokens)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from fmha_serve.engine.graphs import DecodeGraphs
 from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import reference_logits, save_tiny_model
 
@@ -44,19 +43,24 @@ def test_nothing_compiles_after_ready(engine, monkeypatch):
     for count in (1, 3, 16):
         prompts = random_prompts(*[1, 300, 16, 33, 97, 2, 64, 7] * 2, seed=count)[:count]
         generate(engine, prompts, EVERY_KIND * 4)
+    for prompt in random_prompts(2, 3, 18, 34, 50, 66, 96, 110):
+        generate(engine, [prompt], greedy(2, prompt_logprobs=3))
     assert compiled == []
 
 
 @pytest.mark.parametrize("count", [1, 3, 6, 11])
 def test_graphed_padded_and_eager_steps_match_transformers(engine, model, count, monkeypatch):
-    replayed, replay = [], DecodeGraphs.replay
-    monkeypatch.setattr(DecodeGraphs, "replay", lambda *args: replayed.append(len(args[2])) or replay(*args))
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    steps_before = engine.stats.num_steps
     prompts = random_prompts(*range(20, 20 + 13 * count, 13), seed=count)
     for prompt, result in zip(prompts, generate(engine, prompts, greedy(24, logprobs=0)), strict=True):
         expected = reference_logits(model, prompt, result.tokens).log_softmax(-1)[range(24), result.tokens]
         actual = torch.tensor([each.logprob for each in result.logprobs])
         torch.testing.assert_close(actual, expected, atol=LOGPROB_TOLERANCE, rtol=0)
-    assert count in replayed if count <= 8 else count not in replayed
+    assert replays
+    if count == 1:  # the prompt has a graph too
+        assert len(replays) == engine.stats.num_steps - steps_before
 
 
 def test_graph_replay_matches_eager_between_captured_sizes(engine, folder):

@@ -11,6 +11,7 @@ from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampler import Sampler
 from fmha_serve.engine.sampling_params import SamplingParams
+from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.allocator import PageLease
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -19,15 +20,12 @@ DRAWS = 2000
 
 
 def pick(all_params, output_indices=None):
-    requests = [
-        Request(row, array("i", [0]), params, 10**6, frozenset(), PageLease(b""), 1 + index, seat=row)
-        for row, (params, index) in enumerate(
-            zip(all_params, output_indices or [0] * len(all_params), strict=True)
-        )
-    ]
+    requests = [Request(0, array("i", [0]), each, 10**6, frozenset(), PageLease(b"")) for each in all_params]
+    for request, index in zip(requests, output_indices or (), strict=False):
+        request.tokens.extend([0] * index)
     logits = torch.tensor(PROBS, device=DEVICE).log().repeat(len(requests), 1)
-    picks = Sampler(len(requests), DEVICE).pick(logits, requests, torch.arange(len(requests), device=DEVICE))
-    return [token for _, token, _ in picks.wait()]
+    sampler = Sampler(torch.clone, TokenTable(len(PROBS), len(requests), 0, DEVICE))
+    return [token for _, (token,), _, _ in sampler.pick(logits, requests).wait()]
 
 
 def assert_drawn_from(tokens, weights):

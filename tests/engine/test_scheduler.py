@@ -51,7 +51,7 @@ class Simulation:
             due, self.in_flight = self.in_flight, due
         for request, token in due:
             if not request.has_ended:
-                self.scheduler.accept(request, token)
+                self.scheduler.accept(request, [token])
         held = {page for request in self.scheduler.requests.values() for page in request.lease.pages}
         assert len(held) + self.allocator.num_free_pages == self.allocator.num_pages
 
@@ -63,14 +63,14 @@ class Simulation:
         raise AssertionError("some requests never ended")
 
     def run(self, step):
-        work = [(each, each.num_computed - 1, [self.newest[each.seat]]) for each in step.decodes]
+        work = [(each, each.num_computed - 1, [self.newest[each]]) for each in step.decodes]
         work += [
             (chunk.request, chunk.start, chunk.request.tokens[chunk.start : chunk.end])
             for chunk in step.chunks
         ]
         assert all(tokens for _, _, tokens in work)
         assert sum(len(tokens) for _, _, tokens in work) <= self.limits.max_tokens
-        assert len({request.seat for request, _, _ in work}) == len(work) <= self.limits.max_requests
+        assert len({request for request, _, _ in work}) == len(work) <= self.limits.max_requests
         assert step.sampled == [request for request, _, _ in work][: len(step.sampled)]
         self.first_served += [
             chunk.request.id for chunk in step.chunks if chunk.request.id not in self.first_served
@@ -86,8 +86,8 @@ class Simulation:
             history = tuple(
                 self.slots[self.slot(request, position)] for position in range(request.num_computed)
             )
-            self.newest[request.seat] = next_token(history)
-        return [(request, self.newest[request.seat]) for request in step.sampled]
+            self.newest[request] = next_token(history)
+        return [(request, self.newest[request]) for request in step.sampled]
 
     def slot(self, request, position):
         return request.lease.pages[position // PAGE], position % PAGE

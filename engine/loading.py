@@ -1,0 +1,56 @@
+"""Reads a deployment's models, and fits each to its cache."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+from fmha_serve.core.case import Role
+from fmha_serve.core.tensors import TORCH_DTYPES
+from fmha_serve.engine.deployment import Deployment
+from fmha_serve.kvcache.manager import CachedLayer
+from fmha_serve.models.calibration import NUM_TOKENS, OnePrompt, calibrate
+from fmha_serve.models.decoder import Attention, Decoder
+from fmha_serve.models.eagle3 import EagleModel
+from fmha_serve.models.families.llama import Eagle3
+from fmha_serve.models.weights import Weights, open_weights
+
+
+def load_model(deployment: Deployment) -> Decoder:
+    with weights_of(deployment, Role.TARGET) as weights:
+        model = Decoder(deployment.model_config, weights)
+    return calibrate(model, cached_layers(deployment, Role.TARGET))
+
+
+def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | EagleModel:
+    config, speculation = deployment.draft_config, deployment.settings.speculative_config
+    assert config and speculation
+    layers = cached_layers(deployment, Role.DRAFT)
+    with weights_of(deployment, Role.DRAFT) as weights:
+        if not isinstance(config, Eagle3):
+            return calibrate(Decoder(config, weights, first_layer=len(target.layers)), layers)
+        taps = config.taps(len(target.layers), speculation.eagle3_layers_to_capture)
+        eagle = EagleModel(config, weights, target, taps, max(deployment.limits.max_tokens, NUM_TOKENS))
+
+    def after_target(tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> None:
+        eagle.run_target(tokens, positions, OnePrompt(target, len(tokens)))
+        eagle.take_target_features(len(tokens))
+        eagle.forward(tokens.roll(-1), positions, attention)
+
+    return calibrate(eagle, layers, after_target)
+
+
+def weights_of(deployment: Deployment, role: Role) -> AbstractContextManager[Weights]:
+    """Entering it downloads them, if need be."""
+    settings = deployment.settings
+    name, revision, config = settings.model, settings.revision, deployment.model_config
+    if role is Role.DRAFT:
+        assert settings.speculative_config and deployment.draft_config
+        name, revision = str(settings.speculative_config.speculative_model), None
+        config = deployment.draft_config
+    dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
+    is_dummy = settings.load_format == "dummy"
+    return open_weights(name, revision, config.quantization, dtype, device, is_dummy=is_dummy)
+
+
+def cached_layers(deployment: Deployment, role: Role) -> list[CachedLayer]:
+    return [layer for cache in deployment.caches for layer in cache.layers if layer.spec.role is role]
