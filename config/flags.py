@@ -46,6 +46,8 @@ FLAGS = (
     Flag("revision hf_revision", "branch, tag or commit on the Hugging Face Hub"),
     Flag("tokenizer", "name or folder of the tokenizer (the model's)"),
     Flag("chat_template", "Jinja chat template, or a file that holds one (the tokenizer's)"),
+    Flag("tool_parser", "how the model writes tool calls: auto, none, qwen3, llama3, mistral and more (auto)"),
+    Flag("reasoning_parser", "how it marks its reasoning: auto, none, qwen3, deepseek-r1 and more (auto)"),
     Flag("dtype", "auto, bf16, fp16 or fp32 (auto: the checkpoint's)"),
     Flag("load_format", "auto, or dummy for random weights (auto)"),
     Flag("max_batch_size", "requests in one step (2048)"),
@@ -73,8 +75,8 @@ FLAGS = (
         "backend", "custom_module_dirs", "custom_tokenizer", "disagg_cluster_uri", "generation_config",
         "gpus_per_node", "grpc_protocol", "max_beam_width", "media_io_kwargs", "metadata_server_config_file",
         "middleware", "num_input_processor_workers", "num_media_load_workers", "num_postprocess_workers",
-        "num_serve_frontends", "otlp_traces_endpoint", "post_processor_hook", "reasoning_parser",
-        "server_role", "tool_parser", "video_pruning_rate", "visual_gen_args",
+        "num_serve_frontends", "otlp_traces_endpoint", "post_processor_hook",
+        "server_role", "video_pruning_rate", "visual_gen_args",
     )),
 )  # fmt: skip
 

@@ -50,34 +50,34 @@ _MULTIMODAL = _refused("image, audio or video input")
 KEYS: dict[str, Key] = {
     **_ignored("""
         allreduce_strategy attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
-        batch_wait_timeout_ms enable_autotuner enable_iter_perf_stats enable_lm_head_tp_in_adp
+        batch_wait_timeout_ms enable_autotuner enable_lm_head_tp_in_adp
         enable_locality_domains enable_min_latency enable_tokenization_cache gpus_per_node
-        guided_decoding_backend max_input_len max_stats_len moe_cluster_parallel_size
+        guided_decoding_backend max_input_len moe_cluster_parallel_size
         moe_expert_parallel_size moe_tensor_parallel_size num_input_processor_workers
         num_media_load_workers num_postprocess_workers num_serve_frontends prefill_capture_num_tokens
-        prefill_cuda_graph_backend print_iter_log return_perf_metrics torch_compile_config grpc_protocol
+        prefill_cuda_graph_backend print_iter_log torch_compile_config grpc_protocol
     """),
     **_ignored("""
         avg_seq_len block_reuse_config disk_cache_size enable_partial_reuse host_cache_size
         use_kv_cache_manager_v2
     """, "kv_cache_config."),
     **_ignored("""
-        advanced_sampling_mode draft_len_schedule max_concurrency max_matching_ngram_size relaxed_delta
-        relaxed_topk use_mtp_vanilla
+        advanced_sampling_mode draft_len_schedule max_concurrency relaxed_delta relaxed_topk
+        use_mtp_vanilla
     """, "speculative_config."),
     **_ignored("fuse_qkv_index_projection", "sparse_attention_config."),
     **_ignored("backend load_balancer max_num_tokens use_low_precision_moe_combine", "moe_config."),
     **_ignored("batching_wait_iters enable_balance timeout_iters", "attention_dp_config."),
     **_ignored("capacity_scheduler_policy context_chunking_policy", "scheduler_config."),
     **_ignored("cp_type tokens_per_block use_nccl_for_alltoall", "cp_config."),
+    "enable_iter_perf_stats": Key(Fate.IGNORED, ON),
+    "return_perf_metrics": Key(Fate.IGNORED, ON),
     "enable_chunked_prefill": Key(Fate.IGNORED, ON),
     "cuda_graph_config.enable_padding": Key(Fate.IGNORED, ON),
     "telemetry": Key(Fate.IGNORED, OFF),
     "trust_remote_code": Key(Fate.IGNORED, OFF),  # a checkpoint's code never runs
 
     "modeling_v2": _unserved(*OFF, "auto"),
-    "reasoning_parser": _unserved(),
-    "tool_parser": _unserved(),
     "speculative_config.use_relaxed_acceptance_for_thinking": _unserved(*OFF),
     "sparse_attention_config.indexer_kv_dtype": _unserved("bf16"),
     "sparse_attention_config.sparse_block_size": _unserved("128"),

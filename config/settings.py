@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 
 from fmha_serve.config.blocks import CudaGraphConfig, KvCacheConfig, SparseAttentionConfig, SpeculativeConfig
+from fmha_serve.config.chat_formats import AUTO, unknown_parsers
 from fmha_serve.config.triage import triage
 from fmha_serve.config.values import ANY_CASE, Block, LogLevel, ModelDtype, Text, explain
 from fmha_serve.core.errors import ConfigError
@@ -27,6 +28,8 @@ class Settings(Block):
     revision: Text | None = None
     tokenizer: Text | None = None
     chat_template: Text | None = None
+    tool_parser: Annotated[Text, ANY_CASE] = AUTO
+    reasoning_parser: Annotated[Text, ANY_CASE] = AUTO
     dtype: ModelDtype = None
     load_format: Annotated[Literal["auto", "dummy"], ANY_CASE] = "auto"
     model_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -57,11 +60,25 @@ class Settings(Block):
     port: int = Field(default=8000, ge=0, le=65535)
     served_model_name: Text | None = None
     api_key: SecretStr | None = None
+    api_keys: tuple[SecretStr, ...] = ()
+    """Further keys. Requests with different keys share no cached prefix."""
+
     report_addr: Path | None = None
     """A file that gets the bound host:port."""
 
     log_level: LogLevel = "info"
     stream_interval: PositiveInt = 1
+    max_queue_size: int = Field(default=8192, ge=0)
+    """Sequences admitted beyond `max_batch_size`."""
+
+    drain_timeout_s: int = Field(default=20, ge=0, le=86400)
+    """How long open requests may go on after a signal. Kubernetes kills after 30 s."""
+
+    stall_timeout_s: PositiveInt | None = None
+    """How long the engine may take over one step. Unset, it depends on the device."""
+
+    max_stats_len: int = Field(default=1000, ge=0, le=10**6)
+    """How many steps `/metrics` keeps between reads."""
 
     _ignored_keys: tuple[str, ...] = ()
     _unserved_keys: tuple[str, ...] = ()
@@ -74,6 +91,15 @@ class Settings(Block):
             raise ValueError("the key is empty. Give one, or leave it out to serve without a key")
         return key
 
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _are_not_blank(cls, keys: Any) -> Any:
+        # Checked as a whole, since a complaint about one entry would quote it.
+        is_list = isinstance(keys, list | tuple) and len(keys) > 0
+        if not (is_list and all(isinstance(key, str) and key.strip() for key in keys)):
+            raise ValueError("expected a list of one or more strings, none of them empty")
+        return keys
+
     @classmethod
     def build(cls, /, **keys: Any) -> Self:
         """Takes the keys of a trtllm-serve YAML file, and `model`. Raises `ConfigError`."""
@@ -85,7 +111,7 @@ class Settings(Block):
         try:
             settings = cls.model_validate(sorted_keys.fields)
         except ValidationError as error:
-            faults.append(explain(error, secret="api_key"))
+            faults.append(explain(error, secrets=("api_key", "api_keys")))
         if faults:
             raise ConfigError("\n".join(faults))
         settings._ignored_keys = sorted_keys.ignored
@@ -100,7 +126,7 @@ class Settings(Block):
     @property
     def unserved_keys(self) -> tuple[str, ...]:
         """Keys that were given, leave the routes as they are, and cannot be served."""
-        return self._unserved_keys
+        return (*self._unserved_keys, *unknown_parsers(self.tool_parser, self.reasoning_parser))
 
     @property
     def model_id(self) -> str:

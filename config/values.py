@@ -65,15 +65,15 @@ ModelDtype = Annotated[Dtype | None, BeforeValidator(_model_dtype)]
 LogLevel = Annotated[Literal["critical", "error", "warning", "info", "debug"], BeforeValidator(_log_level)]
 
 
-def explain(error: ValidationError, secret: str | None = None) -> str:
-    """One line for each rejected value, with its dotted key. The value of `secret` is not shown."""
+def explain(error: ValidationError, secrets: tuple[str, ...] = ()) -> str:
+    """One line for each rejected value, with its dotted key. The values of `secrets` are not shown."""
 
     def line(fault: Mapping[str, Any]) -> str:
         key = ".".join(str(part) for part in fault["loc"] if part != "[key]")
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "model_type":
             reason = "expected a mapping of keys to values"
-        shown = "" if key == secret or isinstance(fault["input"], Mapping) else f" is {fault['input']!r}"
+        shown = "" if key in secrets or isinstance(fault["input"], Mapping) else f" is {fault['input']!r}"
         return f"{key}{shown}: {reason[0].lower()}{reason[1:]}." if key else f"{reason}."
 
     return "\n".join(map(line, error.errors()))

@@ -1,74 +1,161 @@
-"""Keeps a request's tokens within its grammar. llguidance works out the masks on the host."""
+"""Keeps a request's tokens within its grammar.
 
+llguidance works out the masks on the host, on several cores and straight into pinned memory. One copy
+and one kernel then apply them. Compiling happens on other threads, which release the GIL.
+"""
+
+import os
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+from numpy.typing import NDArray
 
 from fmha_serve.config.settings import Settings
-from fmha_serve.engine.text import load_codec
+from fmha_serve.core.errors import ConfigError
+from fmha_serve.engine.grammar_rules import GRAMMAR_FAILED, LIMITS, MAX_GRAMMAR_LENGTH, on_deep_stack, summary
+from fmha_serve.engine.text import load_codec, tokenizer_folder
+
+MAX_CACHED_GRAMMARS = 128
+MAX_CACHED_LENGTH = 4 * MAX_GRAMMAR_LENGTH
+
+_MASK_THREADS = 8
+_COMPILER_THREADS = 4
+
+
+@dataclass(frozen=True)
+class _MaskMaker:
+    executor: LLExecutor
+    only_eos: NDArray[np.int32]
 
 
 class Guide:
-    """Where one sequence stands in its grammar."""
+    """Where one sequence stands in its grammar. It belongs to the engine's thread."""
 
-    def __init__(self, compiled: Future[LLMatcher], executor: LLExecutor) -> None:
+    def __init__(self, compiled: Future[LLMatcher], maker: _MaskMaker) -> None:
         self._compiled = compiled
-        self.executor = executor
+        self._maker = maker
+        self._matcher: LLMatcher | None = None
 
     @property
     def is_ready(self) -> bool:
-        return self._compiled.done()
-
-    @property
-    def matcher(self) -> LLMatcher:
-        return self._compiled.result()
+        return self._matcher is not None or self._compiled.done()
 
     @property
     def error(self) -> str | None:
-        if not self.is_ready:
-            return None
-        return str(self._compiled.exception() or self.matcher.get_error()) or None
+        """Why the grammar cannot be followed. Such a guide allows only end-of-sequence."""
+        if self._matcher is None:
+            if not self._compiled.done():
+                return None
+            if failure := self._compiled.exception():
+                return f"{GRAMMAR_FAILED}{failure}"
+        return GRAMMAR_FAILED + summary(self.matcher.get_error()) if self.matcher.is_error() else None
+
+    @property
+    def matcher(self) -> LLMatcher:
+        if self._matcher is None:
+            self._matcher = self._compiled.result().deep_copy()
+        return self._matcher
 
     def accept(self, token: int) -> None:
-        if not self.matcher.is_stopped():
-            self.matcher.consume_token(token)
+        self.matcher.consume_token(token)
 
 
 class Grammars:
     def __init__(self, settings: Settings, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._compilers = ThreadPoolExecutor(2, "grammar")
-        self._executor = LLExecutor(4)
-        self._tokenizer = self._compilers.submit(_load, settings, vocab_size, eos_ids)
+        self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._tokenizer = self._compilers.submit(_load_tokenizer, settings, vocab_size, eos_ids)
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        allowed = np.isin(np.arange(-(-vocab_size // 32) * 32), list(eos_ids))
+        self._maker = _MaskMaker(
+            LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1)),
+            np.packbits(allowed, bitorder="little").view(np.int32),
+        )
 
     def start(self, grammar: str) -> Guide:
-        compiled = self._compilers.submit(lambda: LLMatcher(self._tokenizer.result(), grammar, log_level=0))
-        return Guide(compiled, self._executor)
+        """Never waits. Requests with the same grammar share one compilation."""
+        if grammar not in self._compiled:
+            while self._compiled and (
+                len(self._compiled) >= MAX_CACHED_GRAMMARS
+                or sum(map(len, self._compiled)) + len(grammar) > MAX_CACHED_LENGTH
+            ):
+                self._compiled.popitem(last=False)
+            self._compiled[grammar] = self._compilers.submit(on_deep_stack, lambda: self._compile(grammar))
+        self._compiled.move_to_end(grammar)
+        return Guide(self._compiled[grammar], self._maker)
 
     def warm_up(self, logits: torch.Tensor) -> None:
-        """Waits for the tokenizer, and builds the kernel for logits of this kind, which it overwrites."""
+        """Waits for the tokenizer, and builds the kernel for logits like these, whose first row it edits."""
         guide = self.start("start: /.*/")
-        if guide._compiled.exception() is None:
+        wait([guide._compiled])
+        if guide.error is None:
             mask_logits(logits, [(0, guide, ())])
 
-
-def _load(settings: Settings, vocab_size: int, eos_ids: Collection[int]) -> LLTokenizer:
-    codec = load_codec(settings)
-    assert codec is not None
-    return LLTokenizer(codec._tokenizer.to_str(), vocab_size, sorted(eos_ids))
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # The first mask is the dearest, and every copy inherits the work.
+        return matcher
 
 
 def mask_logits(logits: torch.Tensor, rows: Sequence[tuple[int, Guide, Sequence[int]]]) -> None:
-    masks = np.full((len(rows), (logits.shape[1] + 31) // 32), -1, np.int32)
-    matchers = []
-    for index, (_, guide, drafts) in enumerate(rows):
-        matcher = guide.matcher.deep_copy() if drafts else guide.matcher
-        matcher.try_consume_tokens(list(drafts))
-        matchers.append((matcher, index))
-    fill_next_token_bitmask_par(rows[0][1].executor, matchers, masks)
-    allowed = np.unpackbits(masks.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
-    for (row, _, _), each in zip(rows, allowed, strict=True):
-        logits[row].masked_fill_(torch.from_numpy(each == 0).to(logits.device), -torch.inf)
+    """Sets what the grammars forbid to minus infinity, in place and with no wait for the device.
+
+    Each of `rows` is a row of `logits`, its ready guide, and the drafted tokens that are assumed to
+    come first. The drafts of one guide must be prefixes of one another.
+    """
+    if not rows:
+        return
+    drafts: dict[Guide, Sequence[int]] = {}
+    for _, guide, drafted in rows:
+        if len(drafted) >= len(drafts.get(guide, ())):
+            drafts[guide] = drafted
+    first_mask, num_masks = {}, 0
+    for guide, drafted in drafts.items():
+        first_mask[guide] = num_masks
+        num_masks += 1 + len(drafted)
+
+    maker = rows[0][1]._maker
+    num_words = num_masks * len(maker.only_eos)
+    # torch reuses a pinned block only once the copy from it has ended.
+    buffer = torch.empty(num_words + 2 * len(rows), dtype=torch.int32, pin_memory=logits.is_cuda)
+    host = buffer.numpy()
+    masks, pairs = host[:num_words].reshape(num_masks, -1), host[num_words:]
+    pairs[:] = [each for row, guide, drafted in rows for each in (row, first_mask[guide] + len(drafted))]
+    if plain := [(guide.matcher, first_mask[guide]) for guide, drafted in drafts.items() if not drafted]:
+        fill_next_token_bitmask_par(maker.executor, plain, masks)
+    if ahead := [(guide.matcher, first_mask[guide], list(each)) for guide, each in drafts.items() if each]:
+        for _, first, drafted in ahead:
+            # llguidance writes nothing past the grammar's end, or past a token that it forbids.
+            masks[first + 1 : first + 1 + len(drafted)] = maker.only_eos
+        fill_next_token_bitmask_par_with_draft_tokens(maker.executor, ahead, masks)
+
+    if logits.is_cuda:
+        from fmha_serve.engine.grammar_kernel import forbid_tokens  # A CPU install has no Triton.
+
+        forbid_tokens(logits, buffer.to(logits.device, non_blocking=True), len(rows))
+    else:
+        row_numbers, mask_numbers = pairs.reshape(-1, 2).T
+        bits = np.unpackbits(masks[mask_numbers].view(np.uint8), 1, logits.shape[1], "little")
+        for row, allowed in zip(row_numbers.tolist(), bits, strict=True):
+            logits[row].masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
+
+
+def _load_tokenizer(settings: Settings, vocab_size: int, eos_ids: Collection[int]) -> LLTokenizer:
+    if not eos_ids:
+        raise ConfigError("the model names no end-of-sequence token. Set eos_token_id in model_kwargs.")
+    file = tokenizer_folder(settings) / "tokenizer.json"
+    if file.is_file():
+        # Read directly, since importing transformers would add seconds to the engine's start.
+        parts = msgspec.json.decode(file.read_bytes(), type=dict[str, msgspec.Raw])
+        description = msgspec.json.encode({**parts, "padding": None, "truncation": None}).decode()
+    elif codec := load_codec(settings):
+        description = codec.to_json()
+    else:
+        raise ConfigError("the model has no tokenizer. Start it with one.")
+    return LLTokenizer(description, vocab_size, sorted(eos_ids))

@@ -1,14 +1,18 @@
 """Turn what a caller sends into checked `Generation`s, before any of it reaches the engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Protocol, cast
 
 from fmha_serve.core.errors import RequestError
+from fmha_serve.engine.chat_template import Conversation
 from fmha_serve.engine.generation import Generation
+from fmha_serve.engine.grammar_reply import ReplyLayout, reply_grammar
+from fmha_serve.engine.grammar_rules import check_grammar, lark_grammar, response_rule
 from fmha_serve.engine.sampling_params import SamplingParams
-from fmha_serve.engine.text import Conversation, TextCodec
+from fmha_serve.engine.text import TextCodec
+from fmha_serve.engine.tools import Tool, ToolChoice, tool_use
 
 Prompt = str | Sequence[int]
 
@@ -30,47 +34,130 @@ def as_prompts(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
     return cast(Sequence[Prompt], [prompts] if is_one_prompt(prompts) else prompts)
 
 
+class ChatGeneration(Generation):
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, codec: TextCodec, layout: ReplyLayout
+    ) -> None:
+        super().__init__(prompt, params, codec, is_reply=True)
+        self.layout = layout
+
+
 @dataclass(frozen=True)
 class Intake:
-    """Its methods raise `RequestError`. They tokenise, so a server calls them off its event loop."""
+    """Its methods raise `RequestError`. They can be slow, so a server calls them off its event loop."""
 
     engine: Validator
     codec: TextCodec | None
 
     def completion(
-        self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True, first_index: int = 0
+        self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True
     ) -> Generation:
-        token_ids = self._admit(prompt, params, add_special_tokens)
-        return Generation(token_ids, params, self.codec, first_index=first_index)
+        return self.completions([prompt], params, add_special_tokens=add_special_tokens)[0]
+
+    def completions(
+        self, prompts: Sequence[Prompt], params: SamplingParams, *, add_special_tokens: bool = True
+    ) -> list[Generation]:
+        """Their choices are numbered through."""
+        if params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget applies only to chat.", "thinking_token_budget")
+        rule = response_rule(params.response_format)
+        params = self._constrained(params, rule and lark_grammar(rule))
+        codec = self.codec if params.detokenize else None
+        return [
+            Generation(
+                self._admit(prompt, params, add_special_tokens), params, codec, first_index=at * params.n
+            )
+            for at, prompt in enumerate(prompts)
+        ]
 
     def chat(
         self,
         messages: Conversation,
         params: SamplingParams,
         *,
+        tools: Sequence[Tool] = (),
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        documents: Sequence[Mapping[str, str]] = (),
         add_generation_prompt: bool = True,
         add_special_tokens: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Generation:
-        prompt = self._codec_for("messages").render_chat(
-            messages, add_generation_prompt=add_generation_prompt, variables=chat_template_kwargs
+        prompt_token_ids: Sequence[int] | None = None,
+    ) -> ChatGeneration:
+        """`prompt_token_ids` is the conversation as the caller has rendered it."""
+        codec = self._codec_for("messages")
+        if not params.detokenize:
+            raise RequestError("detokenize applies only to completions.", "detokenize")
+        calls = tool_use(tools, tool_choice, parallel=parallel_tool_calls)
+        answer_rule = response_rule(params.response_format)
+        if calls and calls.is_required and answer_rule:
+            raise RequestError(
+                "response_format cannot take effect when tool_choice requires a call. Leave one out.",
+                "response_format",
+            )
+        if calls:
+            codec.chat.check_tool_format()
+        prompt = prompt_token_ids
+        if prompt is None:
+            prompt = codec.chat.render(
+                messages,
+                tools=tools if calls else (),  # A model that sees tools would call them as text.
+                documents=documents,
+                add_generation_prompt=add_generation_prompt,
+                variables=chat_template_kwargs,
+            )
+        token_ids = self._admit(prompt, params, add_special_tokens)
+
+        reasoning = codec.chat.reasoning_format
+        budget = params.thinking_token_budget
+        if reasoning is None and budget is not None:
+            raise RequestError(
+                "thinking_token_budget needs a model that reasons, and a reasoning_parser. Leave it out.",
+                "thinking_token_budget",
+            )
+        ending = codec.ending_of(token_ids) if reasoning else ""
+        layout = ReplyLayout(
+            reasoning=None if reasoning and ending.endswith(reasoning.closer) else reasoning,
+            starts_in_reasoning=reasoning is not None and ending.endswith(reasoning.opener),
+            tool_format=codec.chat.tool_format if calls else None,
+            tools=calls,
+            is_answer_shaped=answer_rule is not None,
         )
-        return Generation(self._admit(prompt, params, add_special_tokens), params, self.codec, is_reply=True)
+        budget = budget and min(budget, self.engine.max_seq_len)
+        params = self._constrained(params, reply_grammar(layout, answer_rule, budget, codec.added_tokens))
+        return ChatGeneration(token_ids, params, codec.showing_markers, layout)
+
+    def _constrained(self, params: SamplingParams, grammar: str | None) -> SamplingParams:
+        """The engine knows only `grammar`."""
+        if params.grammar is not None:
+            if grammar is not None:
+                raise RequestError(
+                    "grammar cannot be combined with response_format, enforced tools or a thinking budget.",
+                    "grammar",
+                )
+            check_grammar(grammar := params.grammar)
+        if grammar is None:
+            return params
+        self._codec_for("response_format")
+        return replace(params, grammar=grammar, response_format=None)
 
     def _admit(self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool) -> list[int]:
         if params.stop:
             self._codec_for("stop")
+        keep = params.truncate_prompt_tokens
         if isinstance(prompt, str):
             prompt = self._codec_for("prompt").encode(
-                prompt, add_special_tokens=add_special_tokens, max_seq_len=self.engine.max_seq_len
+                prompt, add_special_tokens=add_special_tokens, max_seq_len=self.engine.max_seq_len, last=keep
             )
+        if keep is not None:
+            prompt = prompt[-keep:]
         self.engine.validate(prompt, params)
         return list(prompt)
 
     def _codec_for(self, param: str) -> TextCodec:
         if self.codec is None:
             raise RequestError(
-                f"This model has no tokenizer, so it cannot read the text in {param}. Use token ids, or "
+                f"This model has no tokenizer, so it cannot serve {param}. Use token ids, or "
                 "start it with a tokenizer.",
                 param,
             )

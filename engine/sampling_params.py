@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from reprlib import repr as brief
+from typing import Any
 
 from fmha_serve.core.errors import RequestError
 
@@ -21,6 +22,8 @@ _INTEGER_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (1, _LARGEST_COUNT),
+    "thinking_token_budget": (0, _LARGEST_COUNT),
     "n": (1, MAX_CHOICES),
 }
 _REAL_RANGES = {
@@ -31,8 +34,15 @@ _REAL_RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
-_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+_OPTIONAL = (
+    "max_tokens",
+    "seed",
+    "logprobs",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+    "thinking_token_budget",
+)
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,13 +79,25 @@ class SamplingParams:
     grammar: str | None = None
     """An llguidance grammar that the output must match."""
 
-    # The engine sees only token ids. These four take effect where text is made.
+    # The engine sees only token ids. These take effect where text is made.
     n: int = 1
     stop: Sequence[str] = ()
     """One string is taken as a list of one."""
 
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
+    """False leaves a completion's text empty."""
+
+    # These take effect at intake.
+    response_format: Mapping[str, Any] | None = None
+    """OpenAI's field, such as `{"type": "json_object"}`. In a chat it applies after any reasoning."""
+
+    thinking_token_budget: int | None = None
+    """Reasoning is closed after this many tokens."""
+
+    truncate_prompt_tokens: int | None = None
+    """Keep only the last so many tokens of the prompt."""
 
     def __post_init__(self) -> None:
         for kind, ranges in ((Integral, _INTEGER_RANGES), (Real, _REAL_RANGES)):
@@ -96,6 +118,8 @@ class SamplingParams:
             raise RequestError(
                 "min_tokens cannot be used with structured output. Leave it out.", "min_tokens"
             )
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs text, so detokenize must be true. Use stop_token_ids.", "stop")
         self._check_and_copy_collections()
 
     def _check_and_copy_collections(self) -> None:

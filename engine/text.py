@@ -1,89 +1,113 @@
 """A model's tokenizer: prompts and conversations to token ids, and token ids back to text."""
 
-import inspect
+import copy
+import json
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
+from tokenizers import Tokenizer
+
+from fmha_serve.config.chat_formats import AUTO
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, RequestError
+from fmha_serve.engine.chat_template import ChatTemplate
+from fmha_serve.engine.chat_template import Conversation as Conversation
 from fmha_serve.engine.detokenizer import HALF_A_CHARACTER, Detokenizer
 from fmha_serve.models import hub
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
     from transformers import TokenizersBackend
 
 logger = logging.getLogger(__name__)
 
-Conversation = Sequence[Mapping[str, Any]]
-
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+_CHARACTERS_PER_TOKEN = 8
+"""Twice what prose takes. A longer prompt is tokenised in growing parts, which may be enough to judge it."""
+
+_EDGE_TOKENS = 256
+"""More than a cut through a text can change."""
+
+_ENDING_TOKENS = 16
+
+
+class Spelling(NamedTuple):
+    """How a token appears among logprobs."""
+
+    text: str
+    bytes: tuple[int, ...]
 
 
 class TextCodec:
     """Any thread may call it, and encoding releases the GIL."""
 
-    def __init__(self, tokenizer: "TokenizersBackend") -> None:
-        self._chat = tokenizer
+    def __init__(
+        self, tokenizer: "TokenizersBackend", tool_parser: str = AUTO, reasoning_parser: str = AUTO
+    ) -> None:
+        self.chat = ChatTemplate(tokenizer, tool_parser, reasoning_parser)
+        self.render_chat = self.chat.render
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         # Some tokenizer.json files keep these from training, and would cut or pad a prompt in silence.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._letter = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._letter_length = len(self._tokenizer.decode(self._letter, skip_special_tokens=False))
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.spellings = Spellings(self)
+        self.showing_markers = self._showing(
+            self.chat.markers & {token.content for token in added.values() if token.special}
+        )
+        """This codec, except that it never skips the markers of reasoning and tool calls."""
 
-    def encode(self, text: str, *, add_special_tokens: bool, max_seq_len: int) -> list[int]:
-        # Tokenising takes far more memory than the text does, so a hopeless prompt is not tokenised.
-        if len(text) > max_seq_len and len(text) > max_seq_len * self._longest_token:
-            raise RequestError(
-                f"The prompt has {len(text)} characters, which cannot fit in the context of {max_seq_len} "
-                "tokens. Shorten the prompt, or raise max_seq_len.",
-                "prompt",
-            )
+    def encode(
+        self, text: str, *, add_special_tokens: bool, max_seq_len: int, last: int | None = None
+    ) -> list[int]:
+        """With `last`, only that many tokens at the end are sure to be there."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
                 f"The prompt is not valid Unicode: character {error.start} is a lone surrogate.", "prompt"
             ) from None
-        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        # Tokenising takes far more memory than the text does, so a hopeless prompt is not tokenised whole.
+        is_cut = last is not None and last < max_seq_len
+        enough = (last if last and is_cut else max_seq_len) + _EDGE_TOKENS
+        length = enough * _CHARACTERS_PER_TOKEN
+        while True:
+            [encoding] = self._tokenizer.encode_batch_fast(
+                [text[-length:]], add_special_tokens=add_special_tokens
+            )
+            if length >= len(text) or (is_cut and len(encoding) > enough):
+                return list(encoding.ids)
+            if len(encoding) > enough:
+                raise RequestError(
+                    f"The prompt has {len(text)} characters, which cannot fit in the context of "
+                    f"{max_seq_len} tokens. Shorten the prompt, or raise max_seq_len.",
+                    "prompt",
+                )
+            length *= 2
 
-    def render_chat(
-        self,
-        messages: Conversation,
-        *,
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
-        """The prompt for a conversation. transformers runs the template in Jinja's sandbox."""
-        if not self._chat.chat_template:
-            raise RequestError(
-                "This model has no chat template. Start it with chat_template set, or send a plain prompt.",
-                "messages",
-            )
-        # Such a name would reach transformers as an option, and could replace the template itself.
-        if options := sorted(self._rendering_options.intersection(variables or ())):
-            raise RequestError(
-                f"chat_template_kwargs cannot set {options[0]!r}: it takes only the template's variables.",
-                "chat_template_kwargs",
-            )
-        try:
-            prompt = self._chat.apply_chat_template(
-                [self._plain(message) for message in messages],
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **(variables or {}),
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
-        return str(prompt)
+    def token_offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where in the text each of its tokens starts."""
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        # An added token has no place of its own.
+        return list(accumulate((start for start, _ in encoding.offsets), max))
+
+    def ending_of(self, token_ids: Sequence[int]) -> str:
+        """The last few words of a prompt, with special tokens and without trailing blanks."""
+        ending: str = self._tokenizer.decode(token_ids[-_ENDING_TOKENS:], skip_special_tokens=False)
+        return ending.rstrip()
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def detokenizer(self, *, skip_special_tokens: bool, after: Sequence[int] = ()) -> Detokenizer:
         return Detokenizer(self._tokenizer, skip_special_tokens=skip_special_tokens, after=after)
@@ -100,18 +124,15 @@ class TextCodec:
                 return bytes(self._byte_alphabet[letter] for letter in piece)
         return text[self._letter_length :].encode()
 
-    def _plain(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """OpenAI's other spellings of a message, in the form that every template knows."""
-        plain = dict(message)
-        if isinstance(plain.get("content"), list):
-            plain["content"] = "\n".join(part["text"] for part in plain["content"])
-        if plain["role"] == "developer" and "developer" not in self._chat.get_chat_template():
-            plain["role"] = "system"
-        return plain
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
+    def _showing(self, special_tokens: set[str]) -> "TextCodec":
+        if not special_tokens:
+            return self
+        description = json.loads(self.to_json())
+        for token in description["added_tokens"]:
+            token["special"] &= token["content"] not in special_tokens
+        twin = copy.copy(self)
+        twin._tokenizer = Tokenizer.from_str(json.dumps(description))
+        return twin
 
     @cached_property
     def _byte_alphabet(self) -> dict[str, int]:
@@ -119,15 +140,32 @@ class TextCodec:
 
         return {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
-    @cached_property
-    def _rendering_options(self) -> frozenset[str]:
-        return frozenset(inspect.signature(self._chat.apply_chat_template).parameters)
+
+class Spellings(dict[int, Spelling]):
+    """By token id. Each is worked out once, since a reply with logprobs needs up to 21 for every token."""
+
+    def __init__(self, codec: TextCodec | None) -> None:
+        self._codec = codec
+
+    def __missing__(self, token_id: int) -> Spelling:
+        raw = self._codec.token_bytes(token_id) if self._codec else b""
+        try:
+            text = raw.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return self.setdefault(token_id, Spelling(text, tuple(raw)))
+
+
+def tokenizer_folder(settings: Settings) -> Path:
+    return hub.tokenizer_folder(
+        settings.tokenizer or settings.model, None if settings.tokenizer else settings.revision
+    )
 
 
 def load_codec(settings: Settings) -> TextCodec | None:
     """None for a checkpoint that has no tokenizer, which then takes and gives only token ids."""
     name = settings.tokenizer or settings.model
-    folder = hub.tokenizer_folder(name, None if settings.tokenizer else settings.revision)
+    folder = tokenizer_folder(settings)
     if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
         if settings.tokenizer:
             raise ConfigError(f"{name} has none of {', '.join(_VOCABULARY_FILES)}. Check --tokenizer.")
@@ -149,7 +187,7 @@ def load_codec(settings: Settings) -> TextCodec | None:
         )
     if settings.chat_template:
         tokenizer.chat_template = _read_chat_template(settings.chat_template)
-    return TextCodec(tokenizer)
+    return TextCodec(tokenizer, settings.tool_parser, settings.reasoning_parser)
 
 
 def _read_chat_template(path_or_template: str) -> str:

@@ -1,108 +1,175 @@
-"""The bodies of OpenAI's replies. A plain reply is built from the same parts as a stream, joined."""
+"""The bodies of OpenAI's replies. A plain reply is built from the same parts as a stream, in one piece.
 
+`chunk` runs once for every streamed token, so its usual path is a few dict literals.
+"""
+
+import secrets
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from fmha_serve.engine.generation import Choice, CompletionOutput, Generation, Usage
-from fmha_serve.engine.text import TextCodec
+from fmha_serve.engine.generation import CompletionOutput, Generation, Usage
+from fmha_serve.engine.intake import ChatGeneration
+from fmha_serve.engine.outputs import TokenLogprobs
+from fmha_serve.engine.reply_parser import CallPart, ReplyParser
+from fmha_serve.engine.text import Spellings
 
 Json = dict[str, Any]
 
-_LOWEST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON lacks."""
+_LOWEST = -9999.0
+"""OpenAI's stand-in for a logprob of minus infinity, which JSON lacks."""
+
+_CALL_ID_LENGTH = 9
+"""Mistral's templates refuse any other."""
 
 
-@dataclass(frozen=True)
 class Reply(ABC):
-    model: str
-    generations: Sequence[Generation]
-    codec: TextCodec | None
-    serial: str = field(default_factory=lambda: uuid.uuid4().hex)
-    created: int = field(default_factory=lambda: int(time.time()))
-
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    @property
-    def choices(self) -> list[Choice]:
-        return [choice for generation in self.generations for choice in generation.choices]
+    def __init__(
+        self, model: str, generations: Sequence[Generation], spellings: Spellings, *, usage_in_chunks: bool
+    ) -> None:
+        self.choices = [choice for generation in generations for choice in generation.choices]
+        self._generations = generations
+        self._spellings = spellings
+        self._usage_in_chunks = usage_in_chunks
+        self._chunk: Json = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": model,
+        }
 
     def whole(self, outputs: Sequence[CompletionOutput]) -> Json:
-        choices = [self._choice(output, is_chunk=False) for output in outputs]
-        return self._envelope(self.whole_object, choices) | {"usage": self.usage()}
+        choices = [self._choice(output, False) for output in outputs]
+        return {**self._chunk, "object": self.whole_object, "choices": choices, "usage": self.usage()}
 
     def chunk(self, parts: Sequence[CompletionOutput]) -> Json:
-        return self._envelope(self.chunk_object, [self._choice(part, is_chunk=True) for part in parts])
+        """Of one part, or of none."""
+        chunk = self._chunk.copy()
+        chunk["choices"] = [self._choice(parts[0], True)] if parts else []
+        if self._usage_in_chunks and parts:
+            choice = self.choices[parts[0].index]
+            chunk["usage"] = self._usage(
+                Usage(len(choice.prompt), choice.num_cached_tokens, choice.num_tokens)
+            )
+        return chunk
 
     def opening_chunks(self) -> list[Json]:
         return []
 
     def usage(self) -> Json:
-        total = Usage(*map(sum, zip(*(generation.usage for generation in self.generations), strict=True)))
+        return self._usage(Usage(*map(sum, zip(*(each.usage for each in self._generations), strict=True))))
+
+    def _usage(self, usage: Usage) -> Json:
         return {
-            "prompt_tokens": total.prompt_tokens,
-            "completion_tokens": total.completion_tokens,
-            "total_tokens": total.prompt_tokens + total.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        identity = {"id": f"{self.id_prefix}-{self.serial}", "object": kind, "created": self.created}
-        return identity | {"model": self.model, "choices": choices}
-
-    def _choice(self, output: CompletionOutput, *, is_chunk: bool) -> Json:
-        return {
-            "index": output.index,
-            **self._content(output, is_chunk=is_chunk),
-            "logprobs": self._logprobs(output) if output.logprobs else None,
-            "finish_reason": output.finish_reason,
-            "stop_reason": output.stop_reason,
-        }
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        raw = self.codec.token_bytes(token_id) if self.codec else b""
-        try:
-            text = raw.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-        return {"token": text, "logprob": max(_LOWEST_LOGPROB, logprob), "bytes": list(raw)}
-
-    def _tokens(self, output: CompletionOutput) -> list[Json]:
-        return [
-            self._token(token_id, entry.logprob) | {"top_logprobs": [self._token(*top) for top in entry.top]}
-            for token_id, entry in zip(output.token_ids, output.logprobs, strict=True)
-        ]
-
     @abstractmethod
-    def _content(self, output: CompletionOutput, *, is_chunk: bool) -> Json: ...
+    def _choice(self, output: CompletionOutput, is_chunk: bool) -> Json: ...
 
-    @abstractmethod
-    def _logprobs(self, output: CompletionOutput) -> Json: ...
+
+def _ending(output: CompletionOutput) -> Json:
+    return {
+        "finish_reason": output.finish_reason,
+        "stop_reason": output.stop_reason,
+        "avg_decoded_tokens_per_iter": output.tokens_per_step,
+    }
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt, as a completion repeats it."""
+
+    text: str
+    offsets: Sequence[int]
+    """Of its tokens in the text, if logprobs were asked for."""
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, output: CompletionOutput, *, is_chunk: bool) -> Json:
-        return {"text": output.text, "token_ids": output.token_ids}
+    def __init__(
+        self,
+        model: str,
+        generations: Sequence[Generation],
+        spellings: Spellings,
+        *,
+        usage_in_chunks: bool,
+        echoes: Sequence[Echo] = (),
+        is_echo_only: bool = False,
+    ) -> None:
+        """`echoes` has one for each generation. `is_echo_only` drops the engine's one token."""
+        super().__init__(model, generations, spellings, usage_in_chunks=usage_in_chunks)
+        self._echoes = [echo for echo, each in zip(echoes, generations, strict=False) for _ in each.choices]
+        self._has_echoed: set[int] = set()
+        self._is_echo_only = is_echo_only
 
-    def _logprobs(self, output: CompletionOutput) -> Json:
-        tokens = self._tokens(output)
-        return {
-            "tokens": [token["token"] for token in tokens],
-            "token_logprobs": [token["logprob"] for token in tokens],
-            # This older format lists the chosen token too.
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in (*token["top_logprobs"], token)} for token in tokens
-            ],
-            "text_offset": output.text_offsets,
+    def _choice(self, output: CompletionOutput, is_chunk: bool) -> Json:
+        if self._is_echo_only:
+            output = CompletionOutput(
+                output.index, prompt_logprobs=output.prompt_logprobs, finish_reason="length"
+            )
+        choice: Json = {
+            "index": output.index,
+            "text": output.text,
+            "token_ids": output.token_ids,
+            "logprobs": None,
+            "finish_reason": None,
         }
+        if output.logprobs:
+            choice["logprobs"] = self._logprobs(output.token_ids, output.logprobs, output.text_offsets)
+        if self._echoes:
+            self._add_echo(choice, output)
+        if output.finish_reason:
+            choice |= _ending(output)
+        return choice
+
+    def _usage(self, usage: Usage) -> Json:
+        return super()._usage(usage._replace(completion_tokens=0) if self._is_echo_only else usage)
+
+    def _add_echo(self, choice: Json, output: CompletionOutput) -> None:
+        echo, logprobs = self._echoes[output.index], choice["logprobs"]
+        if logprobs:
+            logprobs["text_offset"] = [len(echo.text) + offset for offset in output.text_offsets]
+        if output.index in self._has_echoed:
+            return
+        self._has_echoed.add(output.index)
+        choice["text"] = echo.text + output.text
+        if echo.offsets:
+            first, *others = self.choices[output.index].prompt
+            scored = self._logprobs(others, output.prompt_logprobs, echo.offsets[1:])
+            unscored = {"tokens": self._spellings[first].text, "text_offset": echo.offsets[0]}
+            choice["logprobs"] = {
+                name: [unscored.get(name), *values, *(logprobs[name] if logprobs else ())]
+                for name, values in scored.items()
+            }
+
+    def _logprobs(
+        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: Sequence[int]
+    ) -> Json:
+        spellings = self._spellings
+        tokens = [spellings[token_id][0] for token_id in token_ids]
+        own = [entry[0] if entry[0] > _LOWEST else _LOWEST for entry in entries]
+        tops = []
+        for token, logprob, entry in zip(tokens, own, entries, strict=True):
+            top = {
+                spellings[token_id][0]: value if value > _LOWEST else _LOWEST for token_id, value in entry[1]
+            }
+            top[token] = logprob  # This older format lists the chosen token too.
+            tops.append(top)
+        return {"tokens": tokens, "token_logprobs": own, "top_logprobs": tops, "text_offset": offsets}
 
 
 class ChatReply(Reply):
@@ -110,16 +177,83 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(
+        self,
+        model: str,
+        generation: ChatGeneration,
+        spellings: Spellings,
+        *,
+        usage_in_chunks: bool,
+        echo: str = "",
+    ) -> None:
+        super().__init__(model, [generation], spellings, usage_in_chunks=usage_in_chunks)
+        layout = generation.layout
+        self._echo = echo
+        self._may_call = layout.tools is not None
+        self._parsers = (
+            [ReplyParser(layout) for _ in self.choices] if layout.reasoning or layout.tools else []
+        )
+
     def opening_chunks(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [
-            self._envelope(self.chunk_object, [{"index": choice.index} | opening]) for choice in self.choices
-        ]
+        delta = {"role": "assistant", "content": self._echo or (None if self._may_call else "")}
+        opening = {"delta": delta, "logprobs": None, "finish_reason": None}
+        return [{**self._chunk, "choices": [{"index": choice.index, **opening}]} for choice in self.choices]
 
-    def _content(self, output: CompletionOutput, *, is_chunk: bool) -> Json:
-        if is_chunk:
-            return {"delta": {"content": output.text}}
-        return {"message": {"role": "assistant", "content": output.text}}
+    def _choice(self, output: CompletionOutput, is_chunk: bool) -> Json:
+        message = self._parsed(output) if self._parsers else {"content": output.text}
+        if not is_chunk:
+            content = self._echo + (message["content"] or "") if self._echo else message["content"]
+            message = {"role": "assistant", **message, "content": content}
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+        choice: Json = {
+            "index": output.index,
+            "delta" if is_chunk else "message": message,
+            "logprobs": {"content": self._logprobs(output)} if output.logprobs else None,
+            "finish_reason": None,
+        }
+        if output.finish_reason:
+            choice |= _ending(output)
+            if (
+                output.finish_reason == "stop"
+                and self._parsers
+                and self._parsers[output.index].has_whole_calls
+            ):
+                choice["finish_reason"] = "tool_calls"
+        return choice
 
-    def _logprobs(self, output: CompletionOutput) -> Json:
-        return {"content": self._tokens(output)}
+    def _parsed(self, output: CompletionOutput) -> Json:
+        parser, is_last = self._parsers[output.index], output.finish_reason is not None
+        part = parser.push(output.text, is_last=is_last)
+        message: Json = {"content": part.content}
+        # A message of nothing but calls has null for content, also once a client has joined its parts.
+        if self._may_call and not part.content and (parser.num_calls or not is_last):
+            message["content"] = None
+        if part.reasoning:
+            message["reasoning_content"] = part.reasoning
+        if part.calls:
+            message["tool_calls"] = [_call(each) for each in part.calls]
+        return message
+
+    def _logprobs(self, output: CompletionOutput) -> list[Json]:
+        spellings = self._spellings
+        entries = []
+        for token_id, (logprob, top) in zip(output.token_ids, output.logprobs, strict=True):
+            own, *others = [
+                {
+                    "token": (spelling := spellings[each])[0],
+                    "logprob": value if value > _LOWEST else _LOWEST,
+                    "bytes": spelling[1],
+                }
+                for each, value in ((token_id, logprob), *top)
+            ]
+            entries.append({**own, "top_logprobs": others})
+        return entries
+
+
+def _call(part: CallPart) -> Json:
+    if part.name is None:
+        return {"index": part.index, "function": {"arguments": part.arguments}}
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"index": part.index, "id": call_id, "type": "function", "function": function}

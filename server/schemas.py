@@ -17,12 +17,11 @@ from pydantic import ValidationError as SchemaError
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.intake import Prompt, as_prompts
-from fmha_serve.engine.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
+from fmha_serve.engine.sampling_params import MAX_LISTED_TOKENS, SamplingParams
 
 MAX_SEQUENCES = 1024
 """Prompts times `n`, in one request."""
 
-MAX_MESSAGES = 16384
 MAX_CACHE_SALT_LENGTH = 256
 
 Texts = Annotated[list[str], Field(fail_fast=True)]
@@ -30,24 +29,19 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 # Features that are not built. Clients often send the value that asks for nothing, and that is accepted.
 _INERT_VALUES: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "continuous_usage_stats": (False,),
-    "echo": (False,),
+    "annotations": ([],),
     "early_stopping": (False,),
     "include_obfuscation": (False,),
     "length_penalty": (1,),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "priority": (0,),
     "return_context_logits": (False,),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (True, False),  # Only tokenizers written in Python ever added any.
     "store": (False,),
     "suffix": ("",),
-    "tool_calls": ([],),
-    "annotations": ([],),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "top_p_min": (0,),
     "use_beam_search": (False,),
-    "detokenize": (True,),
 }
 
 
@@ -63,12 +57,25 @@ class Schema(BaseModel):
         for name, value in body.items():
             if value is not None and value not in _INERT_VALUES.get(name, ()):
                 kept[name] = value
-                if name not in cls.model_fields:
+                if name not in cls.model_fields and f"{name}_" not in cls.model_fields:
                     break  # One unknown name is enough to refuse, and a million would be slow to report.
         return kept
 
 
-def _one_complaint(value: Any, handler: ValidatorFunctionWrapHandler, expected: str) -> Any:
+def plain(value: Any) -> Any:
+    """Without nulls. `model_dump` would also walk a client's schema, and fail on a deep one."""
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    if not isinstance(value, Schema):
+        return value
+    return {
+        field.alias or name: plain(given)
+        for name, field in type(value).model_fields.items()
+        if (given := getattr(value, name)) is not None and not field.exclude
+    }
+
+
+def one_complaint(value: Any, handler: ValidatorFunctionWrapHandler, expected: str) -> Any:
     """For a union, where pydantic would complain once about each member."""
     try:
         return handler(value)
@@ -78,16 +85,45 @@ def _one_complaint(value: Any, handler: ValidatorFunctionWrapHandler, expected: 
 
 class StreamOptions(Schema):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Schema):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    regex: str | None = None
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> "ResponseFormat":
+        for name, owner in {"json_schema": "json_schema", "schema_": "json", "regex": "regex"}.items():
+            if (getattr(self, name) is not None) != (self.type == owner):
+                raise ValueError(f"The field {name.rstrip('_')} and the type {owner} go together")
+        return self
 
 
 class GenerationRequest(Schema):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
+    echo: bool = False
     cache_salt: str = Field("", max_length=MAX_CACHE_SALT_LENGTH)
 
+    # Labels for the client's own use, or hints that change no reply.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
+
     n: int = 1
+    best_of: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -104,11 +140,14 @@ class GenerationRequest(Schema):
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    detokenize: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    response_format: ResponseFormat | None = None
 
     @field_validator("stop", mode="wrap")
     @classmethod
     def _check_stop(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        return _one_complaint(value, handler, "a string or a list of strings")
+        return one_complaint(value, handler, "a string or a list of strings")
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -119,8 +158,10 @@ class GenerationRequest(Schema):
         return value
 
     def sampling_params(self) -> SamplingParams:
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of must equal n: this server does not rank choices.", "best_of")
         given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
-        given |= self._respelled()
+        given |= {"response_format": plain(self.response_format), **self._respelled()}
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
     def _respelled(self) -> dict[str, Any]:
@@ -138,7 +179,7 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _check_prompt(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        return _one_complaint(
+        return one_complaint(
             value, handler, f"a string, a list of token ids, or up to {MAX_SEQUENCES} of either"
         )
 
@@ -152,39 +193,8 @@ class CompletionRequest(GenerationRequest):
             )
         return prompts
 
-
-class TextPart(Schema):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: str | None = None
-
-    @field_validator("content", mode="wrap")
-    @classmethod
-    def _check_content(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        return _one_complaint(value, handler, "a string or a list of text parts")
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    add_generation_prompt: bool = True
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-
     def _respelled(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        limits = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(limits) > 1:
-            raise RequestError("max_tokens and max_completion_tokens differ. Send only one.", "max_tokens")
-        return {
-            "max_tokens": next(iter(limits), None),
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        if not self.echo:
+            return {}
+        # The engine scores a prompt on the way to a first token, which the reply then drops.
+        return {"prompt_logprobs": self.logprobs, "max_tokens": self.max_tokens or 1}
