@@ -1,6 +1,7 @@
 """The write path on a GPU. `store_rows` scales, encodes and stores, here and in the decoder's RoPE kernel.
 
 It gives the same bytes as `codecs`. E4M3 is rounded in FP32 arithmetic, since SM80 cannot convert to it.
+Layouts are explicit, so that one thread holds a whole NVFP4 block.
 """
 
 from functools import cache
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from fmha_serve.core.case import Dtype, ScaleOrder
 from fmha_serve.core.tensors import TORCH_DTYPES
@@ -16,7 +19,8 @@ from fmha_serve.kvcache.codecs import PEAK_LEVELS
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import LayerPages
 
-VALUES_PER_PROGRAM = 1024
+HEADS_PER_PROGRAM = 8
+_ROWS = gl.constexpr(HEADS_PER_PROGRAM)
 _PLAIN, _WIDE, _CLIPPED = (tl.constexpr(1 / level) for level in PEAK_LEVELS)
 
 
@@ -38,63 +42,85 @@ def page_format(layout: PoolLayout) -> PageFormat:
     return PageFormat(*map(tl.constexpr, (*sizes, largest, layout.scale_order is ScaleOrder.INTERLEAVED)))
 
 
+def warps_for(layout: PoolLayout) -> int:
+    return max(1, min(4, HEADS_PER_PROGRAM * triton.next_power_of_2(layout.head_dim) // 512))
+
+
 def write_kv_fused(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
     layout = pages.layout
-    rows = max(1, VALUES_PER_PROGRAM // triton.next_power_of_2(layout.head_dim))
-    num_rows = len(keys) * layout.num_kv_heads
-    _write_kv[(triton.cdiv(num_rows, rows), 2)](
+    _write_kv[len(keys), triton.cdiv(layout.num_kv_heads, HEADS_PER_PROGRAM)](
         (keys, keys.stride(0), 1 / pages.keys.scale),
         (values, values.stride(0), 1 / pages.values.scale),
         pages.keys.as_pointers,
         pages.values.as_pointers,
         slots,
-        num_rows,
         F=page_format(layout),
-        ROWS=rows,
+        num_warps=warps_for(layout),
     )
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _write_kv(keys, values, key_pool, value_pool, slots, num_rows, F: tl.constexpr, ROWS: tl.constexpr):
-    """A row is one head of one token. A program takes some rows of the keys, or of the values."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    tokens, heads = (rows // F.KV_HEADS).to(tl.int64), rows % F.KV_HEADS
-    slot = tl.load(slots + tokens, rows < num_rows, other=-1)
-    if tl.program_id(1) == 0:
-        x = load_rows(keys[0] + tokens * keys[1] + heads * F.HEAD_DIM, rows < num_rows, F)
-        store_rows(key_pool, x, keys[2], slot, heads, F, False)
-    else:
-        x = load_rows(values[0] + tokens * values[1] + heads * F.HEAD_DIM, rows < num_rows, F)
-        store_rows(value_pool, x, values[2], slot, heads, F, F.INTERLEAVED)
+@gluon.jit
+def _write_kv(keys, values, key_pool, value_pool, slots, F: gl.constexpr):
+    token, first_head = gl.program_id(0).to(gl.int64), gl.program_id(1) * _ROWS
+    place = (gl.load(slots + token), first_head)
+    store_rows(key_pool, load_rows(keys[0] + token * keys[1], first_head, F), keys[2], place, F, False)
+    x = load_rows(values[0] + token * values[1], first_head, F)
+    store_rows(value_pool, x, values[2], place, F, F.INTERLEAVED)
 
 
-@triton.jit
-def load_rows(starts, real, F: tl.constexpr):
-    dims = tl.arange(0, F.BLOCK_DIM)[None, :]
-    return tl.load(starts + dims, real & (dims < F.HEAD_DIM), other=0)
+@gluon.constexpr_function
+def row_layout(columns, per_thread, warps):
+    lanes = max(1, min(32, columns // per_thread))
+    return gl.BlockedLayout([1, per_thread], [32 // lanes, lanes], [warps, 1], [1, 0])
 
 
-@triton.jit
-def store_rows(pool, x, factor, slot, heads, F: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """Stores `x` [row, channel] times `factor`. It skips rows with no slot, or past the last head."""
-    HEAD_DIM: tl.constexpr = F.HEAD_DIM
-    first_row, place = (slot // F.PAGE * F.KV_HEADS + heads) * F.PAGE, slot % F.PAGE
-    real = (slot >= 0) & (heads < F.KV_HEADS)
-    x = x.to(tl.float32) * factor
-    x = tl.clamp(tl.where(x == x, x, 0.0), -F.LARGEST, F.LARGEST)
-    WIDTH: tl.constexpr = HEAD_DIM if pool[1] is None else HEAD_DIM // 2
+@gluon.jit
+def indices(COLUMNS: gl.constexpr, PER_THREAD: gl.constexpr):
+    """A program's heads as [row, 1], and columns as [1, column], of which a thread holds adjacent ones."""
+    LAYOUT: gl.constexpr = row_layout(COLUMNS, PER_THREAD, gl.num_warps())
+    rows, columns = (
+        gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT)),
+        gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)),
+    )
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def load_rows(heads, first_head, F: gl.constexpr):
+    """Some of one token's KV heads."""
+    rows, dims = indices(F.BLOCK_DIM, 16)
+    rows += first_head
+    return gl.load(heads + rows * F.HEAD_DIM + dims, (rows < F.KV_HEADS) & (dims < F.HEAD_DIM), other=0)
+
+
+@gluon.jit
+def store_rows(pool, x, factor, place, F: gl.constexpr, INTERLEAVED: gl.constexpr):
+    """Stores `x` [head, channel] times `factor`. `place` is the token's slot and the first of the heads."""
+    x = gl.convert_layout(x, row_layout(F.BLOCK_DIM, 16, gl.num_warps())).to(gl.float32) * factor
+    x = tl.clamp(gl.where(x == x, x, 0.0), -F.LARGEST, F.LARGEST)
     if pool[1] is not None:
-        x, scales = _encode_nvfp4(x)
-        BLOCKS: tl.constexpr = HEAD_DIM // 16
-        blocks = tl.arange(0, scales.shape[1])[None, :]
-        offsets = (
-            place // 4 * (4 * BLOCKS) + 4 * blocks + place % 4 if INTERLEAVED else place * BLOCKS + blocks
-        )
-        tl.store(pool[1] + first_row * BLOCKS + offsets, scales, real & (blocks < BLOCKS))
-    elif pool[0].dtype.element_ty == tl.uint8:
-        x = _e4m3_bits(_round_to_e4m3(tl.abs(x))) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
-    columns = tl.arange(0, x.shape[1])[None, :]
-    tl.store(pool[0] + (first_row + place) * WIDTH + columns, x, real & (columns < WIDTH))
+        codes, scales = _encode_nvfp4(x)
+        _store(pool[1], scales, place, F, 16, INTERLEAVED)
+        _store(pool[0], codes, place, F, 2, False)
+    else:
+        if pool[0].dtype.element_ty == gl.uint8:
+            x = _e4m3_bits(_round_to_e4m3(gl.abs(x))) | (x.to(gl.int32, bitcast=True) >> 24 & 0x80)
+        _store(pool[0], x, place, F, 1, False)
+
+
+@gluon.jit
+def _store(pool, x, place, F: gl.constexpr, CHANNELS: gl.constexpr, INTERLEAVED: gl.constexpr):
+    """Each column of `x` stands for CHANNELS channels."""
+    WIDTH: gl.constexpr = F.HEAD_DIM // CHANNELS
+    slot, first_head = place
+    rows, columns = indices(x.shape[1], 16 // CHANNELS)
+    heads, token = first_head + rows, (slot % F.PAGE).to(gl.int32)
+    within = token // 4 * (4 * WIDTH) + 4 * columns + token % 4 if INTERLEAVED else token * WIDTH + columns
+    page = pool + (slot - token) * (F.KV_HEADS * WIDTH)
+    x = gl.convert_layout(x.to(pool.dtype.element_ty), rows.type.layout)
+    gl.store(
+        page + (heads * (F.PAGE * WIDTH) + within), x, (slot >= 0) & (heads < F.KV_HEADS) & (columns < WIDTH)
+    )
 
 
 @triton.jit

@@ -69,6 +69,10 @@ class PlainLinear(Linear):
 
 
 def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> PlainLinear:
+    if weight.is_cuda and weight.element_size() == 2 and torch.cuda.get_device_capability() == (9, 0):
+        from fmha_serve.models.hopper_linear import HopperLinear
+
+        return HopperLinear(weight, bias)
     return PlainLinear(weight, bias)
 
 

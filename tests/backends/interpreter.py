@@ -181,6 +181,10 @@ def _jit(function=None, **options):
     return triton.jit(function, **options)
 
 
+def _gpu_only(*_):
+    raise NotImplementedError("bulk tensor copies run only on a GPU")
+
+
 def _module(name, **members):
     module = sys.modules[name] = types.ModuleType(name)
     vars(module).update(members)
@@ -222,10 +226,12 @@ def _install_gluon():
         mbarrier=types.SimpleNamespace(
             MBarrierLayout=lambda: None, init=_init_barrier, wait=_wait_for_phase, arrive=_arrive
         ),
+        tma=types.SimpleNamespace(async_load=_gpu_only, async_store=_gpu_only),
         fence_async_shared=lambda: None,
         warpgroup_mma=_warpgroup_mma,
         warpgroup_mma_wait=_warpgroup_mma_wait,
     )
+    _module("triton.experimental.gluon.nvidia.hopper", TensorDescriptor=_gpu_only)
     tl.block_type.layout = None
 
 

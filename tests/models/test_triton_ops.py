@@ -127,6 +127,12 @@ for dim, kv_dtype in [(128, Dtype.BF16), (80, Dtype.NVFP4)]:
     heads, turns = rows.new_zeros(1, 8, dim), torch.zeros(1, dim // 2, dtype=torch.complex64)
     destination = Destination(pages, torch.zeros(1, dtype=torch.int64))
     ops.rotate_and_write(heads, turns, None if transform else heads[0], 1e-6, transform, destination)
+if sys.argv[1] == "90":
+    from fmha_serve.models.hopper_linear import HopperLinear, Norm
+
+    for num_tokens in (1, 2, 512):
+        HopperLinear(rows.new_zeros(256, 4096)).gated(rows.new_zeros(num_tokens, 4096), Norm(rows[0], 1e-6))
+    assert {"_one_token", "_few_tokens", "_gated_product"} < {kernel.name for kernel in built}
 assert built and all(kernel.asm["cubin"] for kernel in built)
 """
 
