@@ -14,7 +14,7 @@ from fmha_serve.models.rope import Rotary
 from fmha_serve.models.weights import Weights
 
 Tap = Callable[[int, torch.Tensor], object]
-"""Is shown the residual stream that enters a layer, which that layer then overwrites."""
+"""Is shown the residual stream that enters each layer, which then overwrites it, and the one after the last."""
 
 
 class Attention(Protocol):
@@ -120,6 +120,8 @@ class Decoder:
                 mixed, residual = mixed[rows], residual[rows]  # the others have left their last keys
             layer.attention.output.add_to(residual, mixed)
             layer.mlp.add_to(residual)
+        if tap:
+            tap(len(self.layers), residual)
         return self._final_norm(residual)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
