@@ -48,10 +48,10 @@ def thin_product(
     tokens = 1 if num_tokens == 1 else max(32, triton.next_power_of_2(num_tokens))
     num_programs, options = _launch(*weight.shape, gated, add_to is not None, tokens == 1)
     if num_tokens == 1:
-        _one_token[(num_programs,)](values, weight, bias, out, *(norm or (None, 0.0)), **options)
+        _one_token_product[(num_programs,)](values, weight, bias, out, *(norm or (None, 0.0)), **options)
     else:
         values = rms_norm(values, *norm) if norm else values
-        _few_tokens[(num_programs,)](values, weight, bias, out, num_tokens, TOKENS=tokens, **options)
+        _few_tokens_product[(num_programs,)](values, weight, bias, out, num_tokens, TOKENS=tokens, **options)
     return out
 
 
@@ -68,7 +68,7 @@ def _launch(height: int, inputs: int, gated: bool, adds: bool, is_one: bool) -> 
 
 
 @triton.jit
-def _one_token(
+def _one_token_product(
     values, weight, bias, out, gains, EPS: tl.constexpr, S: tl.constexpr, OVERLAPPED: tl.constexpr
 ):
     """A program holds all of its weights in registers."""
@@ -100,7 +100,7 @@ def _one_token(
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _few_tokens(
+def _few_tokens_product(
     values, weight, bias, out, num_tokens,
     S: tl.constexpr, TOKENS: tl.constexpr, OVERLAPPED: tl.constexpr,
 ):  # fmt: skip

@@ -132,7 +132,7 @@ if sys.argv[1] == "90":
 
     for num_tokens in (1, 2, 512):
         HopperLinear(rows.new_zeros(256, 4096)).gated(rows.new_zeros(num_tokens, 4096), Norm(rows[0], 1e-6))
-    assert {"_one_token", "_few_tokens", "_gated_product"} < {kernel.name for kernel in built}
+    assert {"_one_token_product", "_few_tokens_product", "_gated_product"} < {kernel.name for kernel in built}
 assert built and all(kernel.asm["cubin"] for kernel in built)
 """
 
