@@ -89,6 +89,9 @@ class CudaGraphConfig(Block):
 class SpeculativeConfig(Block):
     decoding_type: Annotated[Literal["eagle3", "eagle", "mtp", "ngram", "draft_target"], ANY_CASE]
     max_draft_len: PositiveInt = 1
+    max_concurrency: PositiveInt | None = None
+    """A step in which more requests decode goes without drafts."""
+
     speculative_model: Text | None = None
     eagle3_one_model: bool = True
     eagle3_layers_to_capture: tuple[Annotated[int, Field(ge=-1)], ...] = ()
