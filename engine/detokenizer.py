@@ -23,17 +23,20 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token completes: nothing while a character is still missing bytes."""
-        self._held.append(token_id)
         try:
             piece: str | None = self._stream.step(self._tokenizer, token_id)
         except Exception:  # tokenizers raises no narrower type
             # One invalid byte makes a byte-fallback decoder disown the characters before it, which
             # have been sent already. They stand, and decoding goes on from here.
             self._restart([token_id])
+            self._held.append(token_id)
             return self.flush()
-        if piece is not None:
+        if piece is None:
+            self._held.append(token_id)
+            return ""
+        if self._held:
             self._held.clear()
-        return piece or ""
+        return piece
 
     def flush(self) -> str:
         """What is left when the tokens end in the middle of a character."""
@@ -53,13 +56,14 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         self._stops = stops
+        self._first_letters = frozenset(stop[0] for stop in stops)
         self._include_stop = include_stop
         self._held = ""
         self.found: str | None = None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         """The text that is now safe to send. Sets `found` when a stop string ends it."""
-        if not self._stops:
+        if not self._held and self._first_letters.isdisjoint(text):
             return text
         text, self._held = self._held + text, ""
         matches = [(text.find(stop), len(stop), stop) for stop in self._stops if may_stop and stop in text]

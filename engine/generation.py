@@ -1,5 +1,7 @@
 """Turn the engine's tokens into answers. `LLM` and the HTTP server, streamed or not, all use this."""
 
+import time
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +17,8 @@ class GenerationError(FmhaServeError, RuntimeError):
     """The engine accepted a request and could not finish it."""
 
 
-@dataclass(frozen=True)
+# Not frozen: a stream makes one for each token, and a frozen one takes several times as long to make.
+@dataclass(slots=True)
 class CompletionOutput:
     """A choice's answer, or a stretch of it."""
 
@@ -28,37 +31,42 @@ class CompletionOutput:
     """One for each token, if they were asked for."""
 
     text_offsets: list[int] = field(default_factory=list)
-    """How many characters had been decoded before each token."""
+    """How many characters had been decoded before each token, if logprobs were asked for."""
 
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     """The stop string, or the one of `stop_token_ids`, that ended it."""
 
-    @staticmethod
-    def join(parts: Sequence["CompletionOutput"]) -> "CompletionOutput":
-        return CompletionOutput(
-            index=parts[-1].index,
-            text="".join(part.text for part in parts),
-            token_ids=[token for part in parts for token in part.token_ids],
-            logprobs=[entry for part in parts for entry in part.logprobs],
-            text_offsets=[offset for part in parts for offset in part.text_offsets],
-            finish_reason=parts[-1].finish_reason,
-            stop_reason=parts[-1].stop_reason,
-        )
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    """In the first stretch, if they were asked for: one for each prompt token but the first."""
+
+    tokens_per_step: float | None = None
+    """In the last stretch: the tokens gained in each step after the first. Speculation raises it above 1."""
 
 
 class Choice:
-    """One sequence in the engine, and the text that it has made."""
+    """One sequence in the engine, and the text that it has made. Times are `time.perf_counter`'s."""
 
     def __init__(
-        self, index: int, prompt: list[int], params: SamplingParams, codec: TextCodec | None, is_reply: bool
+        self,
+        index: int,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        codec: TextCodec | None,
+        is_reply: bool,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.params = params
-        self.num_tokens = 0
-        self.num_cached_tokens = 0
+        self.prompt_logprobs: Sequence[TokenLogprobs] = ()
+        self.num_tokens = self.num_cached_tokens = self.num_steps = 0
+        self.finish_reason: str | None = None
+        self.admitted_s = self.first_token_s = self.last_token_s = time.perf_counter()
+        self._untaken = CompletionOutput(index)
+        self._pieces: list[str] = []
         self._num_characters = 0
+        self._wants_offsets = params.logprobs is not None or params.prompt_logprobs is not None
+        self._is_plain = not (params.stop or self._wants_offsets)
         self._stops = StopScanner(params.stop, include_stop=params.include_stop_str_in_output)
         self._detokenizer = None
         if codec is not None:
@@ -66,48 +74,72 @@ class Choice:
                 skip_special_tokens=params.skip_special_tokens, after=() if is_reply else prompt
             )
 
-    def advance(self, step: StepOutput) -> CompletionOutput:
-        """The next stretch. Once one has a finish reason the caller aborts the sequence, since the
+    @property
+    def num_untaken(self) -> int:
+        return len(self._untaken.token_ids)
+
+    def advance(self, step: StepOutput, now_s: float) -> None:
+        """Takes a step in. Once there is a finish reason the caller aborts the sequence, since the
         engine knows nothing of stop strings."""
+        if not self.num_steps:
+            self.first_token_s = now_s
+            self.num_cached_tokens = step.num_cached_tokens
+            self.prompt_logprobs = self._untaken.prompt_logprobs = step.prompt_logprobs or ()
+        self.num_steps += 1
+        if self._is_plain and step.finish_reason is None:
+            # Nearly every token comes this way, and in `LLM` on the engine's own thread.
+            self._untaken.token_ids += step.token_ids
+            self.num_tokens += len(step.token_ids)
+            if self._detokenizer is not None:
+                for token in step.token_ids:
+                    self._pieces.append(self._detokenizer.push(token))
+            return
         if step.finish_reason is FinishReason.ERROR:
             raise GenerationError(step.error)
-        if self.num_tokens == 0:
-            self.num_cached_tokens = step.num_cached_tokens
-        text, offsets = "", []
-        finish_reason: FinishReason | None = None
-        stop_reason: str | int | None = None
-        for count, token in enumerate(step.token_ids, start=1):
-            finish_reason = step.finish_reason if count == len(step.token_ids) else None
-            if finish_reason is FinishReason.STOP and token in self.params.stop_token_ids:
-                stop_reason = token
-            shows_stop = stop_reason is not None and self.params.include_stop_str_in_output
-            offsets.append(self._num_characters)
-            text += self._take(
-                token, finish_reason is not FinishReason.STOP or shows_stop, bool(finish_reason)
-            )
-            if self._stops.found is not None:
-                finish_reason, stop_reason = FinishReason.STOP, self._stops.found
-                break
-        return CompletionOutput(
-            index=self.index,
-            text=text,
-            token_ids=list(step.token_ids[: len(offsets)]),
-            logprobs=list((step.logprobs or ())[: len(offsets)]),
-            text_offsets=offsets,
-            finish_reason=finish_reason.value if finish_reason else None,
-            stop_reason=stop_reason,
-        )
+        self._advance_token_by_token(step)
+        if self.finish_reason is not None:
+            self.last_token_s = now_s
+            self._untaken.finish_reason = self.finish_reason
+            self._untaken.tokens_per_step = max((self.num_tokens - 1) / max(self.num_steps - 1, 1), 1.0)
 
-    def _take(self, token: int, is_text: bool, is_last: bool) -> str:
-        self.num_tokens += 1
+    def take(self) -> CompletionOutput:
+        """All that it has made since the last call."""
+        part, self._untaken = self._untaken, CompletionOutput(self.index, "", [], [], [])
+        part.text = "".join(self._pieces)
+        self._pieces.clear()
+        return part
+
+    def _advance_token_by_token(self, step: StepOutput) -> None:
+        part = self._untaken
+        for place, token in enumerate(step.token_ids):
+            part.token_ids.append(token)
+            self.num_tokens += 1
+            if step.logprobs:
+                part.logprobs.append(step.logprobs[place])
+            if self._wants_offsets:
+                part.text_offsets.append(self._num_characters)
+            is_text = True
+            if step.finish_reason is not None and place == len(step.token_ids) - 1:
+                self.finish_reason = step.finish_reason.value
+                if step.finish_reason is FinishReason.STOP:
+                    part.stop_reason = token if token in self.params.stop_token_ids else None
+                    is_text = part.stop_reason is not None and self.params.include_stop_str_in_output
+            self._decode(token, is_text)
+            if self._stops.found is not None:
+                self.finish_reason, part.stop_reason = FinishReason.STOP.value, self._stops.found
+                return
+
+    def _decode(self, token: int, is_text: bool) -> None:
         if self._detokenizer is None:
-            return ""
+            return
+        is_last = self.finish_reason is not None
         piece = self._detokenizer.push(token) if is_text else ""
         if is_last:
             piece += self._detokenizer.flush()
         self._num_characters += len(piece)
-        text = self._stops.push(piece, may_stop=self.num_tokens >= self.params.min_tokens)
-        return text + self._stops.flush() if is_last else text
+        self._pieces.append(self._stops.push(piece, may_stop=self.num_tokens >= self.params.min_tokens))
+        if is_last:
+            self._pieces.append(self._stops.flush())
 
 
 class Usage(NamedTuple):
@@ -130,10 +162,16 @@ class Generation:
     ) -> None:
         """A reply is a new message. Any other output continues the prompt's text."""
         self.prompt = prompt
+        packed = array("i", prompt)  # which the engine and the link copy in one go
         self.choices = [
-            Choice(first_index + index, prompt, params.for_choice(index), codec, is_reply)
+            Choice(first_index + index, packed, params.for_choice(index), codec, is_reply)
             for index in range(params.n)
         ]
+
+    @property
+    def prompt_logprobs(self) -> Sequence[TokenLogprobs]:
+        """If they were asked for, once any choice has output: one for each prompt token but the first."""
+        return next((choice.prompt_logprobs for choice in self.choices if choice.prompt_logprobs), ())
 
     @property
     def usage(self) -> Usage:

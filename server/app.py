@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Response
+from msgspec.json import encode
 
 from fmha_serve import __version__
 from fmha_serve.config.settings import Settings
@@ -19,8 +20,8 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     app = FastAPI(title="fmha-serve", version=__version__, docs_url=None, redoc_url=None)
     handle_errors(app)
     app.add_middleware(LimitBody)
-    if settings.api_key is not None:
-        app.add_middleware(RequireKey, settings.api_key.get_secret_value())
+    if keys := [key for key in (settings.api_key, *settings.api_keys) if key is not None]:
+        app.add_middleware(RequireKey, [key.get_secret_value().strip().encode() for key in keys])
 
     app.include_router(generation_routes(settings, dispatcher, intake))
     model_id, started = settings.model_id, int(time.time())
@@ -28,16 +29,36 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         card = {"id": model_id, "object": "model", "created": started, "owned_by": "fmha-serve"}
-        return {"object": "list", "data": [card | {"max_model_len": dispatcher.engine.max_seq_len}]}
+        return {"object": "list", "data": [card | {"max_model_len": intake.engine.max_seq_len}]}
 
     @app.get("/v1/attention/routes")
     async def attention_routes() -> dict[str, Any]:
-        return dispatcher.engine.routes()
+        return (await dispatcher.engine.inspect()).routes
 
     @app.get("/health")
     async def health() -> Response:
         dispatcher.check_health()
         return Response()
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        await dispatcher.check_generation()
+        return Response()
+
+    @app.get("/metrics")
+    async def iteration_metrics() -> Response:
+        records = dispatcher.metrics.take_iterations(await dispatcher.engine.inspect())
+        return Response(encode(records), media_type="application/json")
+
+    @app.get("/prometheus/metrics")
+    async def prometheus_metrics() -> Response:
+        text = dispatcher.metrics.prometheus_text(await dispatcher.engine.inspect())
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    @app.get("/server_info")
+    async def server_info() -> dict[str, str]:
+        # SGLang's gateway learns the model's name here.
+        return {"served_model_name": model_id, "version": __version__}
 
     @app.get("/version")
     async def version() -> dict[str, str]:

@@ -1,171 +1,127 @@
-"""`fmha-serve bench engine`: random token prompts, submitted at once, greedy, with no tokenizer or HTTP."""
+"""`fmha-serve bench engine`: time workloads through `LLM`, with no HTTP."""
 
 import argparse
-import json
-import re
+import gc
+import logging
 import time
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from statistics import median
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from rich.console import Console
-from rich.table import Table
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 from fmha_serve.config import flags
-from fmha_serve.core.errors import ConfigError, FmhaServeError
-from fmha_serve.engine.deployment import plan_deployment
+from fmha_serve.core.errors import ConfigError
 from fmha_serve.engine.sampling_params import SamplingParams
+from fmha_serve.server import bench_report, workload
+from fmha_serve.server.bench_report import Json, Report, Timing, summarize
+from fmha_serve.server.workload import BenchRequest, Workload
 
 if TYPE_CHECKING:
-    from fmha_serve.engine.engine import Engine
+    from fmha_serve.engine.llm import LLM, RequestOutput
 
-_LONE_REQUEST_WARMUPS, _LONE_REQUEST_RUNS = 5, 20
-_COLUMNS = {
-    "total_s": "total s",
-    "output_tokens_per_s": "output tok/s",
-    "total_tokens_per_s": "all tok/s",
-    "first_token_ms": "first token ms",
-    "per_token_ms": "per token ms",
-    "preemptions": "preempted",
-}
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Workload:
-    requests: int
-    shared_len: int
-    input_len: int
-    output_len: int
-
-    def __post_init__(self) -> None:
-        if min(self.requests, self.input_len, self.output_len) < 1 or self.shared_len < 0:
-            raise ConfigError(
-                f"The workload {self} needs at least one request, input token and output token."
-            )
-
-    @classmethod
-    def parse(cls, text: str) -> "Workload":
-        match = re.fullmatch(r"(\d+k?)x(?:(\d+k?)\+)?(\d+k?)/(\d+k?)", text)
-        if not match:
-            raise ConfigError(f"{text!r} is not a workload. Write REQUESTSx[SHARED+]INPUT/OUTPUT: 256x1k/256")
-        return cls(*(int(part.rstrip("k")) * (1024 if "k" in part else 1) for part in match.groups("0")))
-
-    def __str__(self) -> str:
-        shared = f"{self.shared_len}+" if self.shared_len else ""
-        return f"{self.requests}x{shared}{self.input_len}/{self.output_len}"
+_COUNTERS = ("steps", "computed_tokens", "preemptions", "verify_steps", "drafted_tokens", "accepted_tokens")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_arguments(parser)
-    add = parser.add_argument_group("benchmark").add_argument
-    add("--requests", type=int, default=256, help="submitted at once (default 256)")
-    add("--input_len", type=int, default=1024, help="each request's own prompt tokens (default 1024)")
-    add("--output_len", type=int, default=256, help="tokens to generate for each (default 256)")
-    add("--shared_len", type=int, default=0, help="tokens that all prompts start with (default 0)")
-    add(
-        "--workload",
-        action="append",
-        metavar="REQUESTSx[SHARED+]INPUT/OUTPUT",
-        help="in place of the four flags above, such as 256x1k/256; repeat it for several",
-    )
-    add("--temperature", type=float, default=0.0, help="default 0: greedy")
-    add("--top_p", type=float, default=1.0)
-    add("--json", type=Path, metavar="FILE", help="also write the results here, after each workload")
+    workload.add_arguments(parser)
+    bench_report.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    started = time.perf_counter()
-    workloads = [Workload.parse(text) for text in args.workload or ()]
-    workloads = workloads or [Workload(*(getattr(args, field.name) for field in fields(Workload)))]
-    params = SamplingParams(temperature=args.temperature, top_p=args.top_p, ignore_eos=True)
-    _save({}, args.json)  # a bad path should not cost a whole run
-    deployment = plan_deployment(flags.settings_from(args))
-    from fmha_serve.engine.engine import Engine  # loading torch is part of the start-up time
+    # All that the process has done so far, starting Python and importing, was work for this thread.
+    process_started_s = time.perf_counter() - time.thread_time()
+    workloads, report, settings = workload.workloads_from(args), Report(args), flags.settings_from(args)
+    from fmha_serve.engine.llm import LLM
 
-    engine = Engine(deployment)
-    rng, vocab_size = np.random.default_rng(0), deployment.model_config.vocab_size
-    _time_once(engine, Workload(1, 0, 1, 1), params, rng, vocab_size)
-    report: dict[str, Any] = {
-        "model": deployment.settings.model,
-        "device": str(deployment.device),
-        "startup_s": time.perf_counter() - started,
-        "cache_tokens": engine.stats.num_pages * engine.stats.page_size,
-        "workloads": [],
-    }
-    for workload in workloads:
-        if workload.shared_len + workload.input_len + workload.output_len > engine.max_seq_len:
-            raise ConfigError(f"The workload {workload} exceeds the context of {engine.max_seq_len} tokens.")
-    for workload in workloads:
-        warmups, timed = (_LONE_REQUEST_WARMUPS, _LONE_REQUEST_RUNS) if workload.requests == 1 else (0, 1)
-        runs = [_time_once(engine, workload, params, rng, vocab_size) for _ in range(warmups + timed)]
-        figures = {name: median(each[name] for each in runs[warmups:]) for name in runs[0]}
-        report["workloads"].append({"workload": str(workload), **figures})
-        _save(report | engine.attention.report(), args.json)
-    _print(report)
+    llm = LLM(settings)
+    first_token_s = llm.generate([0], SamplingParams(max_tokens=1, temperature=0)).first_token_s
+    stats = llm.engine.stats
+    startup_s, cache_tokens = first_token_s - process_started_s, stats.num_pages * stats.page_size
+    print(f"Process start to first token: {startup_s:.1f} s on {llm.deployment.device}")
+    print(f"Cache capacity: {cache_tokens:,} tokens", flush=True)
+    report.content |= {"model": settings.model, "device": str(llm.deployment.device)}
+    report.content |= {"startup_s": startup_s, "cache_tokens": cache_tokens}
+    gc.freeze()  # as the server does, or a full collection could land in any one run
+    for each in workloads:
+        _check(llm, each)
+    # Once a profiler has been attached, kernel launches may stay slower.
+    for each in sorted(workloads, key=lambda each: each.trace):
+        row = _measure(llm, each)
+        logger.info("%s took %.3f s", each.name, row["total_s"])
+        report.add(row, **llm.routes())
+    report.finish()
 
 
-def _time_once(
-    engine: "Engine", workload: Workload, params: SamplingParams, rng: np.random.Generator, vocab_size: int
-) -> dict[str, float]:
-    """Every run draws new prompts, so none finds the pages of an earlier one."""
-    shared = rng.integers(vocab_size, size=workload.shared_len).tolist()
-    own = rng.integers(vocab_size, size=(workload.requests, workload.input_len)).tolist()
-    prompts, params = [shared + tokens for tokens in own], replace(params, max_tokens=workload.output_len)
-    first_s: dict[int, float] = {}
-    last_s: dict[int, float] = {}
-    num_output_tokens, before = 0, engine.stats
-
-    started = time.perf_counter()
-    for request_id, prompt in enumerate(prompts):
-        engine.add(request_id, prompt, params)
-    while engine.has_work:
-        outputs = engine.step()
-        now_s = time.perf_counter() - started
-        for output in outputs:
-            if output.error:
-                raise FmhaServeError(output.error)
-            num_output_tokens += len(output.token_ids)
-            first_s.setdefault(output.request_id, now_s)
-            last_s[output.request_id] = now_s
-
-    total_s = max(last_s.values())
-    figures = {
-        "total_s": total_s,
-        "output_tokens": num_output_tokens,
-        "output_tokens_per_s": num_output_tokens / total_s,
-        "total_tokens_per_s": (num_output_tokens + sum(map(len, prompts))) / total_s,
-        "first_token_ms": 1e3 * median(first_s.values()),
-        "steps": engine.stats.num_steps - before.num_steps,
-        "computed_tokens": engine.stats.num_computed_tokens - before.num_computed_tokens,
-        "preemptions": engine.stats.num_preemptions - before.num_preemptions,
-    }
-    if workload.output_len > 1:
-        decode_s = median(last_s[request_id] - first_s[request_id] for request_id in first_s)
-        figures["per_token_ms"] = 1e3 * decode_s / (workload.output_len - 1)
-    return figures
-
-
-def _save(report: dict[str, Any], path: Path | None) -> None:
-    try:
-        if path:
-            path.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"Cannot write --json {path}: {error.strerror}.") from error
-
-
-def _print(report: dict[str, Any]) -> None:
-    table = Table(box=None)
-    table.add_column("workload", no_wrap=True)
-    for heading in _COLUMNS.values():
-        table.add_column(heading, justify="right")
-    for row in report["workloads"]:
-        cells = (
-            f"{round(row[name], 3 if row[name] < 100 else None):,}" if name in row else "-"
-            for name in _COLUMNS
+def _check(llm: "LLM", workload: Workload) -> None:
+    if workload.longest > llm.engine.max_seq_len:
+        raise ConfigError(
+            f"The workload {workload.name} exceeds the context of {llm.engine.max_seq_len} tokens."
         )
-        table.add_row(row["workload"], *cells)
-    print(f"Start to first token: {report['startup_s']:.1f} s on {report['device']}")
-    print(f"Cache capacity: {report['cache_tokens']:,} tokens")
-    Console().print(table)
+    if llm.intake.codec is None and (workload.text is not None or workload.schema is not None):
+        raise ConfigError(f"The workload {workload.name} needs a tokenizer. Name one with --tokenizer.")
+
+
+def _measure(llm: "LLM", workload: Workload) -> Json:
+    def time_runs(count: int, step: Callable[[], list["RequestOutput"]]) -> list[list[Timing]]:
+        vocab_size = llm.deployment.model_config.vocab_size
+        return [_time_run(llm, workload.draw(vocab_size), workload.concurrency, step) for _ in range(count)]
+
+    time_runs(workload.warmups, llm.step)
+    before = llm.engine.stats
+    if workload.trace:
+        from fmha_serve.server.bench_trace import Tracer, format_trace
+
+        with Tracer(llm, workload) as tracer:
+            runs = time_runs(workload.repeats, tracer.step)
+        row = summarize(workload, runs) | {"trace": tracer.summary()}
+        print(f"\n{workload.name}: {format_trace(row['trace'])}\n", flush=True)
+    else:
+        row = summarize(workload, time_runs(workload.repeats, llm.step))
+    after = llm.engine.stats
+    return row | {
+        name: (getattr(after, f"num_{name}") - getattr(before, f"num_{name}")) / workload.repeats
+        for name in _COUNTERS
+    }
+
+
+def _time_run(
+    llm: "LLM",
+    requests: Sequence[BenchRequest],
+    concurrency: int | None,
+    step: Callable[[], list["RequestOutput"]],
+) -> list[Timing]:
+    unsent = deque((request, SamplingParams(**request.fields)) for request in requests)
+    places_free_since_s = deque([0.0] * min(concurrency or len(requests), len(requests)))
+    running: dict[int, tuple[str, float]] = {}
+    timings = []
+    started_s = time.perf_counter()
+    while unsent or running:
+        if not running:
+            time.sleep(max(0.0, started_s + unsent[0][0].arrival_s - time.perf_counter()))
+        while unsent and places_free_since_s and started_s + unsent[0][0].arrival_s <= time.perf_counter():
+            request, params = unsent.popleft()
+            if isinstance(request.prompt, str):
+                request_id = llm.submit_chat([{"role": "user", "content": request.prompt}], params)
+            else:
+                request_id = llm.submit(request.prompt, params)
+            running[request_id] = request.group, max(request.arrival_s, places_free_since_s.popleft())
+        for result in step():
+            timings.append(_timing(result, *running.pop(result.request_id), started_s))
+            places_free_since_s.append(timings[-1].last_token_s)
+    return timings
+
+
+def _timing(result: "RequestOutput", group: str, due_s: float, started_s: float) -> Timing:
+    return Timing(
+        group=group,
+        due_s=due_s,
+        first_token_s=result.first_token_s - started_s,
+        last_token_s=result.last_token_s - started_s,
+        prompt_tokens=len(result.prompt_token_ids),
+        cached_tokens=result.cached_tokens,
+        output_tokens=sum(len(output.token_ids) for output in result.outputs),
+        tokens_per_step=fmean(output.tokens_per_step or 1.0 for output in result.outputs),
+    )

@@ -22,6 +22,7 @@ usage:
   fmha-serve tune MODEL [flags]        time the libraries on this GPU, and write their order to --profile
   fmha-serve warm MODEL [flags]        build every kernel into --kernel_dir, for nodes with no network
   fmha-serve bench attention|engine    measure the kernels or the whole engine
+  fmha-serve bench serve [URL]         measure any OpenAI-compatible server
   fmha-serve bench quality MODEL       measure what each KV dtype costs in accuracy, on --text FILE
   fmha-serve --version
 
@@ -30,6 +31,7 @@ usage:
 BENCHMARKS = {
     "attention": "fmha_serve.server.bench_attention",
     "engine": "fmha_serve.server.bench_engine",
+    "serve": "fmha_serve.server.bench_serve",
     "quality": "fmha_serve.server.bench_quality",
 }
 TRTLLM_ONLY_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "mm_embedding_serve")

@@ -1,79 +1,96 @@
-"""The engine's side of the link to the HTTP server: commands come in, and each step's outputs go out."""
+"""The engine's process: commands come in over the link, and each step's outputs go out."""
 
-from collections.abc import Callable, Sequence
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+import gc
+import select
+import socket
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import chain
+from typing import TYPE_CHECKING
 
-from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.intake import Validator
+from fmha_serve.config.settings import Settings
+from fmha_serve.core.errors import FmhaServeError, RequestError
+from fmha_serve.engine.deployment import plan_deployment
+from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.outputs import FinishReason, StepOutput
-from fmha_serve.engine.sampling_params import SamplingParams
+from fmha_serve.server import link
+from fmha_serve.server.route_table import format_route_table
 
 if TYPE_CHECKING:
     from fmha_serve.engine.engine import Engine
 
-
-class Add(NamedTuple):
-    request_id: int
-    prompt: list[int]
-    params: SamplingParams
-    cache_salt: str
+HEARTBEAT_MS = 250
 
 
-class Abort(NamedTuple):
-    request_id: int
+def work(settings: Settings, connection: socket.socket) -> None:
+    """Starts an engine, and runs it until the link closes. Any other exception means that it is dead."""
+    try:
+        deployment = plan_deployment(settings)
+        print(format_route_table(deployment), flush=True)
+        kernels = open_kernels(deployment)
+        connection.sendall(link.frame(link.Planned()))
+
+        # This import takes seconds, which none of the errors above should wait for.
+        from fmha_serve.engine.engine import Engine
+
+        engine = Engine(deployment, kernels)
+    except FmhaServeError as error:
+        connection.sendall(link.frame(link.Refused(str(error))))
+        return
+    gc.freeze()  # A full collection would walk all of torch's objects, and the GPU would wait for it.
+    Worker(engine, connection, deployment.device.is_gpu).run()
 
 
-Command = Add | Abort
+class Worker:
+    """One thread does everything, so nothing competes with the engine for the interpreter."""
 
-
-class EngineLink(Validator, Protocol):
-    """All that the HTTP side knows of the engine. Only plain values cross it, and no call blocks."""
-
-    def send(self, commands: Sequence[Command]) -> None: ...
-
-    def routes(self) -> dict[str, Any]: ...
-
-
-class EngineWorker:
-    """An `EngineLink` to an engine in this process, which runs in whichever thread calls `run`."""
-
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", connection: socket.socket, is_gpu: bool) -> None:
         self._engine = engine
-        self._inbox: SimpleQueue[Sequence[Command] | None] = SimpleQueue()
+        self._connection = connection
+        self._is_gpu = is_gpu
+        self._unframer = link.Unframer()
+        self._arrivals = select.poll()
+        self._arrivals.register(connection, select.POLLIN)
 
-    @property
-    def max_seq_len(self) -> int:
-        return self._engine.max_seq_len
-
-    def validate(self, prompt: Sequence[int], params: SamplingParams) -> None:
-        self._engine.validate(prompt, params)
-
-    def send(self, commands: Sequence[Command]) -> None:
-        self._inbox.put(commands)
-
-    def routes(self) -> dict[str, Any]:
-        return self._engine.attention.report()
-
-    def stop(self) -> None:
-        self._inbox.put(None)
-
-    def run(self, deliver: Callable[[list[StepOutput]], object]) -> None:
-        """Steps until `stop`, and sleeps when idle. An exception means that the engine is dead."""
+    def run(self) -> None:
+        engine = self._engine
+        self._send(link.Ready(engine.admission, self._is_gpu, engine.stats, self._inspect()))
+        reported_steps = 0
         while True:
-            while not (self._engine.has_work and self._inbox.empty()):
-                commands = self._inbox.get()
-                if commands is None:
+            if self._arrivals.poll(0 if engine.has_work else HEARTBEAT_MS):
+                if not (data := self._connection.recv(link.READ_BYTES)):
                     return
-                for command in commands:
-                    if isinstance(command, Abort):
-                        self._engine.abort(command.request_id)
-                        continue
-                    try:
-                        self._engine.add(*command)
-                    except RequestError as error:
-                        deliver(
-                            [StepOutput(command.request_id, (), None, FinishReason.ERROR, error=str(error))]
-                        )
-            if outputs := self._engine.step():
-                deliver(outputs)
+                for command in chain.from_iterable(self._unframer.feed(data)):
+                    self._obey(command)
+            started = time.perf_counter()
+            outputs = engine.step() if engine.has_work else []
+            # An engine that has work and takes no step stays silent, so that it counts as stalled.
+            if outputs or not engine.has_work or engine.stats.num_steps != reported_steps:
+                reported_steps = self._report(outputs, time.perf_counter() - started)
+
+    def _obey(self, command: link.Command) -> None:
+        match command:
+            case link.Add():
+                try:
+                    self._engine.add(*command)
+                except RequestError as error:
+                    failure = StepOutput(command.request_id, (), None, FinishReason.ERROR, error=str(error))
+                    self._report([failure], 0.0)
+            case link.Abort():
+                self._engine.abort(command.request_id)
+            case link.Inspect():
+                self._send(self._inspect())
+
+    def _report(self, outputs: Sequence[StepOutput], step_s: float) -> int:
+        stats = self._engine.stats
+        self._send(link.Progress(list(map(tuple, outputs)), stats, step_s))
+        return stats.num_steps
+
+    def _inspect(self) -> link.Inspection:
+        gpu_bytes = import_module("torch").cuda.memory_reserved() if self._is_gpu else 0
+        return link.Inspection(self._engine.routes(), gpu_bytes)
+
+    def _send(self, report: link.Report) -> None:
+        # Blocks once the socket's buffer is full, which bounds how far the HTTP process can fall behind.
+        self._connection.sendall(link.frame(report))

@@ -2,10 +2,16 @@
 
 import errno
 import os
+import resource
 import socket
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from fmha_serve.core.errors import ConfigError
+
+UNREAD_TIMEOUT_S = 300
+"""How long a client may accept none of its reply. Without a limit, it would hold its place for ever."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,7 +31,16 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. asyncio sets it only on sockets that it made, and without it a token
     # can wait 40 ms for the acknowledgement of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_TIMEOUT_S)
     return listener
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is far below the number of requests that may be open."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a hard limit that it does not allow
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def address_of(listener: socket.socket) -> str:

@@ -1,4 +1,4 @@
-"""Draws what `bench attention --json` wrote. The picture depends on that report alone."""
+"""Draws what a benchmark's `--json` wrote. A picture depends on that report alone."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
@@ -37,6 +37,31 @@ def draw(report: Json, path: Path | str) -> None:
     """Writes the picture in the format that the file's suffix names."""
     with rc_context({"font.size": 9, "text.parse_math": False, "hatch.linewidth": 0.9}):
         figure_of(report).savefig(path, dpi=DPI, facecolor="white")
+
+
+def draw_workloads(report: Json, path: Path | str) -> None:
+    """For `bench engine` and `bench serve`: a row for each workload, with throughput and then latencies."""
+    rows = [row for row in report["workloads"] if row["requests"]]
+    titles = {
+        "output_tokens_per_s": "Output tokens a second",
+        "first_token_ms": "First token, ms",
+        "per_token_ms": "Each later token, ms",
+    }
+    with rc_context({"font.size": 9, "text.parse_math": False}):
+        figure = Figure((1.3 * WIDTH_IN, len(rows) * CELL_HEIGHT_IN + 1.1), layout="constrained")
+        panels = figure.subplots(1, len(titles))
+        for panel, (measure, title) in zip(panels, titles.items(), strict=True):
+            _style(panel, len(rows))
+            panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
+            for place, row in enumerate(rows):
+                if measure == "output_tokens_per_s":
+                    panel.barh(place, row[measure], 0.5, color=COLOURS["native"])
+                elif ranks := row[measure]:
+                    tail = [[0], [ranks["p99"] - ranks["p50"]]]
+                    panel.barh(place, ranks["p50"], 0.5, xerr=tail, color=COLOURS["native"], capsize=3)
+        panels[0].set_yticks(range(len(rows)), [row["workload"] for row in rows])
+        figure.suptitle(f"{report['model']}: bars are medians, and whiskers reach the 99th percentile")
+        figure.savefig(path, dpi=DPI, facecolor="white")
 
 
 def figure_of(report: Json) -> Figure:

@@ -1,10 +1,13 @@
-"""Start a server. The steps run cheapest first, so that a mistake costs the least time."""
+"""Start a server: this process speaks HTTP, and a child runs the engine. The two load side by side."""
+
+import os
+import signal
+import sys
 
 from fmha_serve.config.settings import Settings
-from fmha_serve.engine.deployment import plan_deployment
-from fmha_serve.engine.kernel_setup import open_kernels
-from fmha_serve.server.listener import listen, report_address
-from fmha_serve.server.route_table import format_route_table
+from fmha_serve.server import link
+from fmha_serve.server.engine_process import EngineProcess
+from fmha_serve.server.listener import allow_many_connections, listen, report_address
 
 
 def serve(settings: Settings) -> None:
@@ -12,14 +15,23 @@ def serve(settings: Settings) -> None:
     with listen(settings.host, settings.port) as listener:
         if settings.report_addr is not None:
             report_address(listener, settings.report_addr)
-        deployment = plan_deployment(settings)
-        print(format_route_table(deployment), flush=True)
-        kernels = open_kernels(deployment)
+        with EngineProcess(settings, listener) as engine:
+            # A container's first process ignores a signal that it has no handler for.
+            inherited_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            try:
+                _hide_torch()
+                allow_many_connections()
+                from fmha_serve.engine.text import load_codec
+                from fmha_serve.server.service import Service
 
-        # These imports take seconds, which none of the errors above should wait for.
-        from fmha_serve.engine.engine import Engine
-        from fmha_serve.engine.text import load_codec
-        from fmha_serve.server.service import Service
+                engine.wait_for(link.Planned)  # A wrong model should not be reported as a wrong tokenizer.
+                codec = load_codec(settings)
+                Service(settings, engine, engine.wait_for(link.Ready), codec).run(listener)
+            finally:
+                signal.signal(signal.SIGTERM, inherited_handler)
 
-        codec = load_codec(settings)
-        Service(settings, Engine(deployment, kernels), codec).run(listener)
+
+def _hide_torch() -> None:
+    """transformers imports torch wherever it finds it, though tokenizers and chat templates need none."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it warns that torch is missing

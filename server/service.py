@@ -1,88 +1,102 @@
-"""A running server's two threads, and the ways in which it ends.
-
-The engine keeps the main thread, where it was warmed: cuBLAS and cuDNN hold their handles and plans
-per thread. HTTP gets a second thread, and is woken once for each step.
-"""
+"""A running server's event loop, and the ways in which it ends."""
 
 import asyncio
+import gc
 import logging
-import signal
 import socket
-import threading
+from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
+import uvloop
 
 from fmha_serve.config.settings import Settings
-from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.text import TextCodec
+from fmha_serve.server import link
 from fmha_serve.server.app import build_app
 from fmha_serve.server.dispatcher import Dispatcher
-from fmha_serve.server.engine_worker import EngineWorker
+from fmha_serve.server.engine_client import EngineClient
+from fmha_serve.server.engine_process import EngineProcess
+from fmha_serve.server.guards import LimitHead
 from fmha_serve.server.listener import address_of
+from fmha_serve.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-MAX_WAITING = 8192
-"""Sequences admitted beyond `max_batch_size`."""
-
-DRAIN_S = 20
-"""How long open requests may go on after a signal. Kubernetes kills after 30 s."""
+GPU_STALL_TIMEOUT_S, CPU_STALL_TIMEOUT_S = 60, 600
+"""A CPU can take minutes over one step."""
 
 LINGER_S = 2
 """How long a server that has failed its requests stays up, so that clients and probes learn why."""
 
 
+class _HttpServer(uvicorn.Server):
+    """uvicorn's own handler would cut streams off with no last event, and end the process by the signal."""
+
+    def __init__(self, config: uvicorn.Config, on_signal: Callable[[], object]) -> None:
+        super().__init__(config)
+        self._on_signal = on_signal
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        asyncio.get_running_loop().call_soon_threadsafe(self._on_signal)
+
+
 class Service:
-    def __init__(self, settings: Settings, engine: Engine, codec: TextCodec | None) -> None:
-        self._model_id = settings.model_id
-        self._worker = EngineWorker(engine)
-        self._dispatcher = Dispatcher(self._worker, settings.max_batch_size + MAX_WAITING)
-        self._loop = asyncio.new_event_loop()
+    def __init__(
+        self, settings: Settings, process: EngineProcess, ready: link.Ready, codec: TextCodec | None
+    ) -> None:
+        self._settings = settings
+        self._stall_timeout_s = settings.stall_timeout_s or (
+            GPU_STALL_TIMEOUT_S if ready.is_gpu else CPU_STALL_TIMEOUT_S
+        )
+        self._engine = EngineClient(process, ready)
+        metrics = Metrics(settings, ready, process.pid)
+        self._dispatcher = Dispatcher(
+            self._engine, metrics, capacity=settings.max_batch_size + settings.max_queue_size
+        )
         config = uvicorn.Config(
-            build_app(settings, self._dispatcher, Intake(self._worker, codec)),
+            build_app(settings, self._dispatcher, Intake(ready.admission, codec)),
+            http=LimitHead,
             log_config=None,
             access_log=False,  # A URL may hold a secret.
             lifespan="off",
             ws="none",
+            proxy_headers=False,
             # Longer than clients and load balancers keep an idle connection, or they would race its closing.
             timeout_keep_alive=620,
-            timeout_graceful_shutdown=DRAIN_S + LINGER_S,
+            timeout_graceful_shutdown=settings.drain_timeout_s + LINGER_S,
         )
-        self._http = uvicorn.Server(config)
+        self._http = _HttpServer(config, self._drain)
+        self._has_failed = False
 
     def run(self, listener: socket.socket) -> None:
-        """Serves until a signal, and then returns. Exits with status 1 if the engine dies."""
-        http_thread = threading.Thread(target=self._serve_http, args=(listener,), name="http", daemon=True)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._loop.call_soon_threadsafe(self._drain))
-        http_thread.start()
-        logger.info("Serving %s at http://%s", self._model_id, address_of(listener))
-        try:
-            self._worker.run(
-                lambda outputs: self._loop.call_soon_threadsafe(self._dispatcher.deliver, outputs)
-            )
-        except Exception:
-            logger.exception("The engine has died, so the server is exiting.")
-            self._loop.call_soon_threadsafe(self._fail)
-            raise SystemExit(1) from None
-        finally:
-            http_thread.join()
-        if not self._http.should_exit:
-            raise SystemExit("The HTTP server has died.")
+        """Serves until a signal, and then returns. Exits with status 1 if the engine dies or stalls."""
+        gc.freeze()  # Every stream waits while a full collection walks the libraries' objects.
+        uvloop.run(self._serve(listener))
+        if self._has_failed:
+            raise SystemExit(1)
 
-    def _serve_http(self, listener: socket.socket) -> None:
+    async def _serve(self, listener: socket.socket) -> None:
+        await self._engine.connect(self._dispatcher.deliver)
+        watcher = asyncio.create_task(self._fail_with_the_engine(address_of(listener)))
         try:
-            self._loop.run_until_complete(self._http.serve([listener]))
+            await self._http.serve([listener])
         finally:
-            self._worker.stop()
+            watcher.cancel()
 
-    def _drain(self) -> None:
-        grace_s = 0 if self._http.should_exit else DRAIN_S
-        logger.info("Stopping. Open requests have %d s to finish; a second signal ends them.", grace_s)
-        self._loop.call_later(grace_s, self._dispatcher.close, "The server is shutting down.")
+    async def _fail_with_the_engine(self, address: str) -> None:
+        logger.info("Serving %s at http://%s", self._settings.model_id, address)
+        fate = await self._engine.watch(self._stall_timeout_s)
+        logger.error("The engine %s, so the server is exiting.", fate)
+        self._has_failed = True
+        self._dispatcher.close("The engine has died, and the server is exiting. Its log has the cause.")
+        await asyncio.sleep(LINGER_S)
+        self._http.config.timeout_graceful_shutdown = LINGER_S
         self._http.should_exit = True
 
-    def _fail(self) -> None:
-        self._dispatcher.close("The engine has died, and the server is exiting. Its log has the cause.")
-        self._loop.call_later(LINGER_S, setattr, self._http, "should_exit", True)
+    def _drain(self) -> None:
+        grace_s = 0 if self._http.should_exit else self._settings.drain_timeout_s
+        logger.info("Stopping. Open requests have %d s to finish; a second signal ends them.", grace_s)
+        asyncio.get_running_loop().call_later(grace_s, self._dispatcher.close, "The server is shutting down.")
+        self._http.should_exit = True

@@ -43,6 +43,26 @@ def test_token_ids_need_no_tokenizer(bare):
     assert all(route["calls"] > 0 for route in bare.routes()["routes"])
 
 
+def test_submitted_requests_join_those_that_run_and_outlast_a_call_of_generate(bare):
+    expected = bare.generate([[1, 2], [3], [4]], GREEDY)
+    first = bare.submit([1, 2], GREEDY)
+    assert bare.step() == bare.step() == []
+    second = bare.submit([3], GREEDY)
+    assert bare.generate([4], GREEDY) == expected[2]
+    results = bare.step()
+    assert results == expected[:2] and [result.request_id for result in results] == [first, second]
+    assert results[0].first_token_s < results[1].first_token_s < results[0].last_token_s
+    assert bare.step() == []
+
+
+def test_tokens_per_step_leaves_out_the_step_that_reads_the_prompt():
+    [choice] = Generation([1], GREEDY, codec=None).choices
+    for tokens, reason in (((5,), None), ((6, 7, 8), None), ((9, 10), FinishReason.LENGTH)):
+        choice.advance(StepOutput(0, tokens, finish_reason=reason), 0.0)
+    whole = choice.take()
+    assert (whole.token_ids, whole.tokens_per_step) == ([5, 6, 7, 8, 9, 10], 2.5)
+
+
 @pytest.mark.parametrize(
     ("prompts", "params", "words"),
     [
@@ -75,8 +95,8 @@ def test_an_interrupted_call_leaves_no_work(bare, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "method", "fatal_call"),
     [
-        (RoutedAttention, "attend", 1),  # the prompt's pages have been offered, and not written
-        (RoutedAttention, "attend", 9),
+        (RoutedAttention, "read", 1),  # the prompt's pages have been offered, and not written
+        (RoutedAttention, "read", 9),
         (PageAllocator, "publish", 1),  # the scheduler is halfway through an admission
         (PageAllocator, "release", 1),
     ],
@@ -104,7 +124,7 @@ def test_an_interrupt_inside_a_step_changes_no_later_answer(owner, method, fatal
 def test_a_request_that_the_engine_fails_raises():
     [choice] = Generation([1], GREEDY, codec=None).choices
     with pytest.raises(GenerationError, match="not finite"):
-        choice.advance(StepOutput(0, (), finish_reason=FinishReason.ERROR, error="not finite"))
+        choice.advance(StepOutput(0, (), finish_reason=FinishReason.ERROR, error="not finite"), 0.0)
 
 
 @pytest.mark.real_model
@@ -125,7 +145,8 @@ def test_the_real_model_continues_text_and_replies(real_model):
 def test_a_stop_inside_a_step_of_many_tokens_drops_the_rest(real_model):
     tokens = transformers.AutoTokenizer.from_pretrained(real_model).encode("one two three four")
     generation = Generation([1], SamplingParams(stop="wo t"), load_codec(Settings.build(model=real_model)))
-    part = generation.choices[0].advance(StepOutput(0, tuple(tokens), finish_reason=FinishReason.LENGTH))
+    generation.choices[0].advance(StepOutput(0, tuple(tokens), finish_reason=FinishReason.LENGTH), 0.0)
+    part = generation.choices[0].take()
     assert (part.text, part.token_ids, part.finish_reason) == ("one t", tokens[:3], "stop")
     assert generation.usage.completion_tokens == 3
 
@@ -134,7 +155,7 @@ def test_a_stop_inside_a_step_of_many_tokens_drops_the_rest(real_model):
 def test_a_chat_template_comes_from_a_file_and_runs_in_a_sandbox(real_model, tmp_path):
     def render(template, **variables):
         codec = load_codec(Settings.build(model=real_model, chat_template=template))
-        return codec.render_chat([{"role": "user", "content": "{{ 6 * 7 }}"}], variables=variables)
+        return codec.chat.render([{"role": "user", "content": "{{ 6 * 7 }}"}], variables=variables)
 
     (tmp_path / "chat.jinja").write_text("{{ greeting }} {{ messages[0].content }}")
     assert render(str(tmp_path / "chat.jinja"), greeting="Hi") == "Hi {{ 6 * 7 }}"

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, "-m", "fmha_serve")
+STAND_IN_COMMAND = (sys.executable, "-m", "tests.server.stand_in_server")
 DEADLINE_S = 500
 """Only for a test that would otherwise hang. A cold start on a GPU compiles kernels."""
 
@@ -67,6 +69,37 @@ class Server:
 
     def routes(self):
         return self.http.get("/v1/attention/routes").json()["routes"]
+
+    def metrics(self):
+        """By name, followed by the values of any labels that are not on every metric."""
+        families = text_string_to_metric_families(self.http.get("/prometheus/metrics").text)
+        return {
+            " ".join(
+                [name, *(labels[key] for key in sorted(labels.keys() - {"model_name", "engine_type"}))]
+            ): value
+            for family in families
+            for name, labels, value, *_ in family.samples
+        }
+
+    def wait_for_load(self, running, waiting=0):
+        def metrics_at_load():
+            metrics = self.metrics()
+            load = metrics["trtllm_num_requests_running"], metrics["trtllm_num_requests_waiting"]
+            return load == (running, waiting) and metrics
+
+        return wait_for(metrics_at_load)
+
+
+def children_of(process):
+    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
+
+
+def has_ended(pid):
+    """An orphan stays a zombie where no first process collects it, as in many containers."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def test_the_table_shows_all_that_the_json_holds(tmp_path, capsys, monkeypatch):
         (["MODEL", "--pp_size", "2"], "pipeline parallelism"),
         (["serve", "MODEL", "--tp_size", "2"], "tensor_parallel_size is 2"),
         (["disaggregated", "-c", "x.yaml"], "`disaggregated` is not supported"),
-        (["bench", "serve"], "invalid choice"),
+        (["bench", "everything"], "invalid choice"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, words, message):

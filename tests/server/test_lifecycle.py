@@ -1,117 +1,143 @@
-"""Clients that leave, a full queue, a dead engine, signals, and mistakes at start."""
+"""A dead or stalled engine, signals, and mistakes at start. The engine is a stand-in that fails on demand."""
 
-import http.client
-import json
+import os
 import signal
 import socket
 import subprocess
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import httpx
 import openai
 import pytest
 
-from tests.server.process import COMMAND, DEADLINE_S, environment, serving, wait_for, write_config
+from tests.server.process import (
+    COMMAND,
+    DEADLINE_S,
+    STAND_IN_COMMAND,
+    children_of,
+    environment,
+    has_ended,
+    serving,
+    wait_for,
+    write_config,
+)
 
 ENDLESS = 1_000_000
 """More tokens than any test could wait for."""
 
 
-@contextmanager
-def observed(folder):
-    """Runs two sequences and queues two. With no prefix reuse, an idle engine has every page free."""
+def standing_in(folder, *flags):
     model = write_config(folder / "model", max_position_embeddings=ENDLESS)
-    flags = ["--device", "cpu", "--max_batch_size", 2]
-    for key in ("load_format=dummy", "kv_cache_config.enable_block_reuse=false", "stream_interval=4"):
-        flags += ["--set", key]
-    command = [sys.executable, "-m", "tests.server.observed_server"]
-    with serving(folder, model, *flags, command=command) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with observed(tmp_path_factory.mktemp("lifecycle")) as server:
-        yield server
-
-
-def wait_for_load(server, running, waiting=0):
-    def stats():
-        file = server.log_file.with_name("stats.json")
-        stats = json.loads(file.read_text()) if file.exists() else {}
-        return (stats.get("num_running"), stats.get("num_waiting")) == (running, waiting) and stats
-
-    return wait_for(stats)
-
-
-def start_endless_request(server, **fields):
-    """Sends a request and reads nothing. Closing the result hangs up."""
-    connection = http.client.HTTPConnection(server.http.base_url.host, server.http.base_url.port)
-    body = json.dumps({"prompt": [1, 2, 3], "max_tokens": ENDLESS} | fields)
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-    return closing(connection)
+    return serving(folder, model, "--device", "cpu", *flags, command=STAND_IN_COMMAND)
 
 
 def complete(server, **fields):
     return server.client.completions.create(model=server.model, prompt=[1, 2, 3], **fields)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_pages_and_its_place_in_the_queue(server, stream):
-    complete(server, max_tokens=1)
-    idle = wait_for_load(server, running=0)
-    with start_endless_request(server, stream=stream, n=3):
-        assert wait_for_load(server, running=2, waiting=1)["num_free_pages"] < idle["num_free_pages"]
-    assert wait_for_load(server, running=0)["num_free_pages"] == idle["num_free_pages"]
-    assert "Traceback" not in server.log
-
-
-def test_a_full_queue_refuses_before_a_stream_opens_and_then_recovers(server):
-    with start_endless_request(server, n=3):
-        wait_for_load(server, running=2, waiting=1)
-        with pytest.raises(openai.RateLimitError, match="3 of 4 sequences"):
-            complete(server, n=2, stream=True)
-        assert server.http.get("/health").status_code == 200
-    wait_for_load(server, running=0)
-    assert len(complete(server, n=4, max_tokens=2).choices) == 4
-
-
-def test_stream_interval_groups_the_tokens_after_the_first(server):
-    chunks = complete(server, max_tokens=11, stream=True)
-    assert [len(chunk.choices[0].token_ids) for chunk in chunks] == [1, 4, 4, 2]
-
-
-def test_a_dead_engine_fails_open_requests_and_health_and_then_exits(tmp_path):
-    with observed(tmp_path) as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(
+    ("fault", "logged"),
+    [
+        ("raise", "the planted fault"),
+        ("crash", "ended by signal 9"),
+        ("hang", "no progress for 2 s"),
+        ("spin", "no progress for 2 s"),
+    ],
+)
+def test_a_dead_or_stalled_engine_fails_open_requests_and_health_and_then_exits(tmp_path, fault, logged):
+    with standing_in(tmp_path, "--set", "stall_timeout_s=2") as server, ThreadPoolExecutor() as pool:
+        [engine] = children_of(server.process)
         plain = pool.submit(complete, server, max_tokens=ENDLESS)
         stream = complete(server, max_tokens=ENDLESS, stream=True)
-        wait_for_load(server, running=2)
-        (tmp_path / "fail").touch()
+        server.wait_for_load(running=2)
+        (tmp_path / fault).touch()
         with pytest.raises(openai.InternalServerError, match="engine has died"):
             plain.result()
-        assert server.http.get("/health").status_code == 503
+        assert [server.http.get(path).status_code for path in ("/health", "/health_generate")] == [503, 503]
         with pytest.raises(openai.APIError, match="engine has died"):
             list(stream)
+        server.process.terminate()  # which cuts its wait short, and must not hide the failure
         assert server.process.wait(DEADLINE_S) == 1
-        assert "the planted fault" in server.log
+        assert logged in server.log and has_ended(engine)
+
+
+def test_only_silence_is_a_stall(tmp_path):
+    with standing_in(tmp_path, "--set", "stall_timeout_s=1", "--max_batch_size", 1) as server:
+        time.sleep(1.5)
+        assert server.http.get("/health_generate").status_code == 200
+        with complete(server, max_tokens=ENDLESS, stream=True):
+            time.sleep(1.5)
+            assert server.http.get("/health_generate").status_code == 200  # though its own request must wait
+        server.wait_for_load(running=0)
+        os.kill(*children_of(server.process), signal.SIGSTOP)
+        assert server.process.wait(DEADLINE_S) == 1
+        assert "no progress for 1 s" in server.log
 
 
 def test_a_signal_lets_open_requests_finish_and_a_second_ends_them(tmp_path):
-    with observed(tmp_path) as server:
+    with standing_in(tmp_path) as server:
+        [engine] = children_of(server.process)
         endless = complete(server, max_tokens=ENDLESS, stream=True)
         short = complete(server, max_tokens=300, stream=True)
-        server.process.send_signal(signal.SIGTERM)
+        for pid in (engine, server.process.pid):  # as a service manager does
+            os.kill(pid, signal.SIGTERM)
         assert list(short)[-1].choices[0].finish_reason == "length"
         wait_for(lambda: "Stopping" in server.log)
         server.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
         assert server.process.wait(DEADLINE_S) == 0
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and has_ended(engine)
         with pytest.raises(httpx.TransportError):
             server.http.get("/health")
+
+
+def test_a_hung_engine_ends_with_a_killed_server_and_the_port_is_free_at_once(tmp_path):
+    with standing_in(tmp_path) as server:
+        [engine], port = children_of(server.process), server.http.base_url.port
+        stream = complete(server, max_tokens=ENDLESS, stream=True)
+        (tmp_path / "hang").touch()
+        wait_for(lambda: "Hanging" in server.log)
+        server.process.kill()
+        wait_for(lambda: has_ended(engine))
+        stream.close()
+    (tmp_path / "hang").unlink()
+    with standing_in(tmp_path, "--port", port, "--set", "drain_timeout_s=0") as server:
+        assert server.http.base_url.port == port
+        stream = complete(server, max_tokens=ENDLESS, stream=True)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(DEADLINE_S) == 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "number", "status", "logged"),
+    [
+        ("hang", signal.SIGTERM, 0, ""),
+        ("hang", signal.SIGINT, 130, ""),
+        ("crash", None, 1, "runs out of memory) while it was starting"),
+    ],
+)
+def test_a_start_that_is_cut_short_leaves_nothing_behind(tmp_path, fault, number, status, logged):
+    (tmp_path / fault).touch()
+    words, log = (
+        [*STAND_IN_COMMAND, write_config(tmp_path), "--device", "cpu", "--port", "0"],
+        tmp_path / "log",
+    )
+    with (
+        log.open("w") as output,
+        subprocess.Popen(words, cwd=tmp_path, env=environment(), stdout=output, stderr=output) as process,
+    ):
+        children = []
+        if number:
+            wait_for(lambda: "Hanging" in log.read_text())
+            children = children_of(process)
+            process.send_signal(number)
+        assert process.wait(DEADLINE_S) == status
+    assert logged in log.read_text() and "Traceback" not in log.read_text()
+    assert all(map(has_ended, children))
 
 
 def refusal(model, *flags, port=0, **variables):

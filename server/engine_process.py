@@ -1,0 +1,105 @@
+"""Starts the engine's process, waits for it to be ready, and makes sure that it ends with this one."""
+
+import atexit
+import ctypes
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from collections import deque
+from typing import Self, TypeVar
+
+from fmha_serve.config.settings import Settings
+from fmha_serve.core.errors import FmhaServeError
+from fmha_serve.server import link
+
+logger = logging.getLogger(__name__)
+
+EXIT_WAIT_S = 5
+"""How long an engine that was told to stop may take, before it is killed."""
+
+_PR_SET_PDEATHSIG = 1
+
+Expected = TypeVar("Expected", link.Planned, link.Ready)
+
+
+class EngineProcess:
+    """Make it in the main thread before torch is imported: it forks, so the engine starts at once."""
+
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self.connection, theirs = socket.socketpair()
+        self.unframer = link.Unframer()
+        self._unread: deque[link.Report] = deque()
+        self._is_ready = False
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_main, args=(settings, theirs, [listener, self.connection], os.getpid()), name="engine"
+        )
+        with theirs:
+            self._process.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+        self._process.join(EXIT_WAIT_S if self._is_ready else 0)
+        self.kill()
+        self._process.join(EXIT_WAIT_S)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    def wait_for(self, kind: type[Expected]) -> Expected:
+        """The next stage of the start. Raises what stopped the engine from reaching it."""
+        while not self._unread:
+            if not (data := self.connection.recv(link.READ_BYTES)):
+                raise SystemExit(f"fmha-serve: The engine {self.how_it_ended()} while it was starting.")
+            self._unread += self.unframer.feed(data)
+        report = self._unread.popleft()
+        if isinstance(report, link.Refused):
+            self._process.join(EXIT_WAIT_S)
+            raise FmhaServeError(report.message)
+        assert isinstance(report, kind)
+        self._is_ready = kind is link.Ready
+        return report
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def how_it_ended(self) -> str:
+        """Call it once the link has closed."""
+        self._process.join(0.5)
+        status = self._process.exitcode
+        if status is None or status >= 0:
+            return "failed"
+        hint = ", as when the host runs out of memory" if -status == signal.SIGKILL else ""
+        return f"was ended by signal {-status} ({signal.strsignal(-status)}{hint})"
+
+
+def _main(settings: Settings, connection: socket.socket, others: list[socket.socket], parent: int) -> None:
+    for inherited in others:
+        inherited.close()
+    # Terminals and service managers signal both processes, and the engine must outlast the drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    # The kernel ends even an engine that hangs. Elsewhere, it ends when it finds the link closed.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        return
+    atexit._clear()
+    try:
+        from fmha_serve.server.engine_worker import work
+
+        work(settings, connection)
+    except (BrokenPipeError, ConnectionResetError):
+        logger.debug("The link has closed, so the engine is stopping.", exc_info=True)
+    except Exception:
+        logger.exception("The engine has failed.")
+        raise SystemExit(1) from None
+    finally:
+        connection.close()
+        atexit._run_exitfuncs()  # Python 3.11 skips them in a forked process, leaving scratch folders behind.
