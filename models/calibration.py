@@ -181,7 +181,8 @@ def _transform_values(attention: SelfAttention, gain: torch.Tensor) -> None:
 def _value_readers(attention: SelfAttention, kv_heads: int, dim: int) -> torch.Tensor:
     """The output projection as [output, KV head, query head of its group, dim]."""
     assert isinstance(attention.output, PlainLinear)
-    return attention.output.weight.unflatten(1, (kv_heads, -1, dim))
+    readers: torch.Tensor = attention.output.weight.unflatten(1, (kv_heads, -1, dim))
+    return readers
 
 
 def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_sinks: bool) -> HeadTransform:

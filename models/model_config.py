@@ -3,8 +3,10 @@
 A family is a subclass that states what differs; `families.registry.read_model_config` picks it.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatch
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -63,6 +65,17 @@ class Quantization(Section):
     kv_cache: str | None = None
     has_blocks: bool = False
     """FP8 weights have a scale for each block of 128 x 128."""
+
+    left_out: tuple[str, ...] = ()
+    """The modules that stay unquantized: names or parts of them, globs, or `re:` and a regular expression."""
+
+    def leaves_out(self, module: str) -> bool:
+        return any(
+            re.match(pattern[3:], module)
+            if pattern.startswith("re:")
+            else fnmatch(f".{module}.", f"*.{pattern}.*")
+            for pattern in self.left_out
+        )
 
 
 class ModelConfig(Section):

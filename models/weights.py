@@ -154,7 +154,8 @@ class RandomWeights(Weights):
         return None
 
     def fp8_scales(self, projection: str, outputs: int, inputs: int) -> Scales | None:
-        if self._quantization.weights != "fp8":
+        # `warm` builds a checkpoint's kernels from these, so the same layers have to be left out.
+        if self._quantization.weights != "fp8" or self._quantization.leaves_out(projection):
             return None
         shape, rows = (
             (block_grid(outputs, inputs), BLOCK) if self._quantization.has_blocks else ((outputs, 1), 1)

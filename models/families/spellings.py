@@ -20,6 +20,7 @@ DERIVED_FIELDS = ("architecture", "eos_token_ids", "quantization", "rope")
 KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
 FP8_METHODS = ("fp8", "fp8_per_channel_per_token", "fbgemm_fp8")
 FP8_BLOCK = [128, 128]
+LEFT_OUT_KEYS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 
 
 def current(config: Mapping[str, Any]) -> Tree:
@@ -86,7 +87,10 @@ def _quantization(declared: Tree) -> Quantization:
         kind, bits = cache.get("type"), cache.get("num_bits")
         cache = KV_CACHE_SCHEMES.get(f"{kind}{bits}", f"{kind}{bits}")
     return Quantization(
-        weights=weights or None, kv_cache=cache.lower() if cache else None, has_blocks=FP8_BLOCK in blocks
+        weights=weights or None,
+        kv_cache=cache.lower() if cache else None,
+        has_blocks=FP8_BLOCK in blocks,
+        left_out=tuple(str(name) for key in LEFT_OUT_KEYS for name in _listed(declared.get(key))),
     )
 
 

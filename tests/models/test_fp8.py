@@ -22,6 +22,7 @@ from fmha_serve.models.weights import open_weights
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.test_calibration import edit, run
 from tests.models.tiny_models import save_tiny_model
+from tests.server.process import write_config
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -147,6 +148,21 @@ def test_random_weights_follow_the_declared_format(name, tmp_path):
     qkv = model.layers[0].attention.qkv
     assert (qkv.weight.dtype, qkv.scales.num_spans) == (FP8, 2 if name == "blocks" else 1)
     assert 0.8 < qkv(torch.randn(50, 192, device=DEVICE)).std() < 1.2
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"ignored_layers": ["model.layers.1.self_attn.o_proj", "layers.0.self"]},
+        {"modules_to_not_convert": ["layers.1.self_attn"]},
+        {"exclude_modules": ["model.layers.1*"]},
+        {"ignore": ["re:.*[1-9].self_attn"]},
+    ],
+)
+def test_random_weights_leave_out_the_declared_layers(declared, tmp_path):
+    write_config(tmp_path, quantization_config={"quant_method": "fp8"} | declared)
+    layers = load(tmp_path, is_dummy=True).layers
+    assert [layer.attention.output.weight.dtype for layer in layers] == [FP8, torch.float32]
 
 
 def test_the_engine_serves_an_fp8_checkpoint(tmp_path):
