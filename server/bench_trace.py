@@ -4,6 +4,7 @@ It reads the profiler's raw events. Building its usual tables from them would ta
 """
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -40,6 +41,8 @@ class Tracer:
     """Its `step` stands in for the `LLM`'s. On the CPU, torch's operators stand in for kernels."""
 
     def __init__(self, llm: LLM, workload: Workload) -> None:
+        os.environ.setdefault("TEARDOWN_CUPTI", "0")  # Starting CUPTI a second time can crash CUDA graphs.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it prints two lines for each window.
         self._llm = llm
         self._is_gpu = llm.deployment.device.is_gpu
         self._stride = math.ceil(_expected_steps(workload, llm.deployment.limits.max_tokens) / SAMPLED_STEPS)
