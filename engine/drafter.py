@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
 class Drafter(Protocol):
     @property
     def passes(self) -> Passes | None:
-        """Those of its model, if it has one. It then always has a draft."""
+        """Those of its model, if it has one."""
 
     @property
     def target_forward(self) -> Forward | None:

@@ -39,15 +39,14 @@ class Engine:
             self._attentions, self._runner, limits = start(deployment, self._grammars)
         if kernels:
             kernels.is_ready = True
-        self.attention = self._attentions[0]
         self.max_seq_len = limits.max_seq_len
         """The most tokens in a prompt and its output together. A small cache lowers the configured limit."""
 
         self.admission = Admission(limits.max_seq_len, vocab_size)
-        self.validate = self.admission.validate
         self._deployment = deployment
         self._overlaps = not settings.disable_overlap_scheduler
-        self._scheduler = Scheduler(deployment.cache.allocator, limits, deployment.draft_len)
+        max_drafts = settings.speculative_config.max_concurrency if settings.speculative_config else None
+        self._scheduler = Scheduler(deployment.cache.allocator, limits, deployment.draft_len, max_drafts)
         self._in_flight: Results | None = None
 
     def add(

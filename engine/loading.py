@@ -1,5 +1,6 @@
 """Reads a deployment's models, and fits each to its cache."""
 
+import logging
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,6 +14,8 @@ from fmha_serve.models.decoder import Attention, Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.llama import Eagle3
 from fmha_serve.models.weights import Weights, open_weights
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(deployment: Deployment) -> Decoder:
@@ -29,6 +32,7 @@ def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | Eagle
         if not isinstance(config, Eagle3):
             return calibrate(Decoder(config, weights, first_layer=len(target.layers)), layers)
         taps = config.taps(len(target.layers), speculation.eagle3_layers_to_capture)
+        logger.info("Eagle3 reads the outputs of the target's layers %s", [tap - 1 for tap in taps])
         eagle = EagleModel(config, weights, target, taps, max(deployment.limits.max_tokens, NUM_TOKENS))
 
     def after_target(tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> None:

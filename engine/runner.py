@@ -18,6 +18,9 @@ from fmha_serve.engine.transfer import TokenTable, to_device
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.selector.attention import RoutedAttention
 
+MAX_GRAPHED_VERIFY_ROWS = 1024
+"""More would lengthen the start, for steps that outlast their launches anyway."""
+
 
 class Forwarded(NamedTuple):
     """A step whose forward pass has been launched."""
@@ -66,18 +69,18 @@ class Runner:
         self, batch_sizes: Sequence[int], token_counts: Sequence[int], record: Recorder
     ) -> None:
         """Steps with a prefill are padded to `token_counts`, and the others to `batch_sizes` requests."""
-        draft_passes, query_len = self._drafter and self._drafter.passes, 1 + self._table.draft_len
-        shapes: dict[tuple[Phase, ...], Sequence[int]] = {(Phase.PREFILL,): token_counts}
-        # With a draft model, a step that cannot verify is too rare to be worth graphs.
-        if not draft_passes:
-            shapes[Phase.DECODE,] = batch_sizes
-            shapes[Phase.DECODE, Phase.PREFILL] = [count for count in token_counts if count > 1]
+        shapes: dict[tuple[Phase, ...], Sequence[int]] = {
+            (Phase.PREFILL,): token_counts,
+            (Phase.DECODE,): batch_sizes,
+            (Phase.DECODE, Phase.PREFILL): [count for count in token_counts if count > 1],
+        }
         if self._drafter:
-            shapes[Phase.VERIFY,] = [n * query_len for n in batch_sizes if n * query_len <= self._max_tokens]
+            query_len, most = 1 + self._table.draft_len, min(MAX_GRAPHED_VERIFY_ROWS, self._max_tokens)
+            shapes[Phase.VERIFY,] = [size * query_len for size in batch_sizes if size * query_len <= most]
             shapes[Phase.VERIFY, Phase.PREFILL] = [count for count in token_counts if count > query_len]
         self._passes.capture(shapes, record)
-        if draft_passes:
-            draft_passes.capture(shapes | {(Phase.DECODE,): batch_sizes}, record)
+        if self._drafter and self._drafter.passes:
+            self._drafter.passes.capture(shapes, record)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> Forwarded:

@@ -44,10 +44,14 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, allocator: PageAllocator, limits: BatchLimits, draft_len: int = 0) -> None:
+    def __init__(
+        self, allocator: PageAllocator, limits: BatchLimits, draft_len: int = 0, max_drafts: int | None = None
+    ) -> None:
+        """A step with more decodes than `max_drafts` has no draft."""
         self._allocator = allocator
         self._limits = limits
         self._draft_len = draft_len
+        self._max_drafts = (max_drafts or limits.max_requests) if draft_len else 0
         zeros = dict.fromkeys(("num_steps", "num_mixed_steps", "num_computed_tokens", "num_preemptions"), 0)
         self._counts = Counter(zeros)  # the fields of `EngineStats` that only grow
         self._num_output_tokens = 0
@@ -111,7 +115,7 @@ class Scheduler:
             self._stop_running(request)  # its last token is on its way
         preemptions_before = self._counts["num_preemptions"]
         decodes = self._schedule_decodes()
-        may_draft = bool(self._draft_len and decodes) and self._make_room_for_drafts(decodes)
+        may_draft = 0 < len(decodes) <= self._max_drafts and self._make_room_for_drafts(decodes)
         chunks = self._schedule_chunks(
             self._limits.max_tokens - len(decodes) * (1 + may_draft * self._draft_len),
             # Besides the lack of room: the newest token of a request just preempted is still in flight.

@@ -138,6 +138,7 @@ def _capture_graphs(deployment: Deployment, runner: Runner, attentions: Sequence
     counts = deployment.graph_token_counts if all(each.captures_prefill for each in attentions) else ()
     prompts = f", and for steps of up to {counts[-1]} tokens with a prompt" if counts else ""
     with _stage(f"Capturing CUDA graphs for up to {sizes[-1]} requests{prompts}", _LESS_CACHE):
+        torch.cuda.empty_cache()  # a capture cannot take back what the warm-up left cached
         runner.capture_graphs(sizes, counts, cuda_recorder())
         torch.cuda.empty_cache()  # what the capture's stream holds is of no use to any other
 

@@ -75,3 +75,14 @@ def drain(engine):
             result.first, result.last = result.first or output, output
     assert engine.stats.num_free_pages == engine.stats.num_pages
     return results
+
+
+PROMPTS = random_prompts(15, 16, 17, 70, 1, 48)
+MIXED_PARAMS = [
+    greedy(40, logprobs=2),
+    greedy(40, temperature=1.0, seed=0),
+    greedy(40, temperature=0.8, top_p=0.9, top_k=40, seed=1, presence_penalty=1.0),
+    greedy(33, repetition_penalty=1.5, frequency_penalty=0.5),
+    greedy(40, temperature=1.2, min_p=0.05, seed=2, logit_bias={7: 3.0}),
+    greedy(40, temperature=1.0, seed=3, min_tokens=30, stop_token_ids=range(100)),
+]

@@ -11,6 +11,8 @@ from fmha_serve.engine import sampler
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.warmup import WarmUp
 from tests.engine.driving import (
+    MIXED_PARAMS,
+    PROMPTS,
     admit_until_full,
     drain,
     generate,
@@ -20,16 +22,6 @@ from tests.engine.driving import (
     start_engine,
 )
 from tests.models.tiny_models import EOS, assert_greedy, reference_logits, save_tiny_model
-
-PROMPTS = random_prompts(15, 16, 17, 70, 1, 48)
-MIXED_PARAMS = [
-    greedy(40, logprobs=2),
-    greedy(40, temperature=1.0, seed=0),
-    greedy(40, temperature=0.8, top_p=0.9, top_k=40, seed=1, presence_penalty=1.0),
-    greedy(33, repetition_penalty=1.5, frequency_penalty=0.5),
-    greedy(40, temperature=1.2, min_p=0.05, seed=2, logit_bias={7: 3.0}),
-    greedy(40, temperature=1.0, seed=3, min_tokens=30, stop_token_ids=range(100)),
-]
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +165,27 @@ def test_logprobs_describe_the_model_and_not_the_sampler(engine, model):
             assert reported.logprob == pytest.approx(row[token].item(), abs=1e-4)
             assert [token for token, _ in reported.top] == top.indices.tolist()
             assert [value for _, value in reported.top] == pytest.approx(top.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("max_num_tokens", [11, 512])
+def test_a_prompt_is_scored_whole_whatever_is_cached_cut_or_preempted(
+    folder, model, monkeypatch, max_num_tokens
+):
+    admit_until_full(monkeypatch)
+    monkeypatch.setattr(sampler, "ROWS_PER_PICK", 7)
+    engine = start_engine(folder, {"max_tokens": 112}, max_num_tokens=max_num_tokens)
+    pretend_graphs(engine, [2], [8])
+    prompts, counts = [PROMPTS[0], PROMPTS[3], PROMPTS[3], PROMPTS[4], PROMPTS[2]], [None, 2, 0, 1, 20]
+    results = generate(engine, prompts, [greedy(30, prompt_logprobs=count) for count in counts])
+    assert engine.stats.num_preemptions
+    assert results[0].first.prompt_logprobs is None
+    for prompt, count, result in list(zip(prompts, counts, results, strict=True))[1:]:
+        assert_greedy(model, prompt, result.tokens)
+        assert result.last.prompt_logprobs is None
+        expected = reference_logits(model, prompt[:1], prompt[1:]).log_softmax(-1)[: len(prompt) - 1]
+        for token, reported, row in zip(prompt[1:], result.first.prompt_logprobs, expected, strict=True):
+            assert reported.logprob == pytest.approx(row[token].item(), abs=1e-4)
+            assert [token for token, _ in reported.top] == row.topk(count).indices.tolist()
 
 
 def test_without_a_seed_output_varies_across_restarts(folder):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.engine.drafting import KINDS, speculation, watch_drafts
 from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import reference_logits, save_tiny_model
 
@@ -35,6 +36,14 @@ def engine(folder, model):
     return start_engine(folder, CACHE, cuda_graph_config={"batch_sizes": [1, 4, 8]}, **ON_GPU)
 
 
+def assert_logprobs_match(engine, model, count):
+    prompts = random_prompts(*range(20, 20 + 13 * count, 13), seed=count)
+    for prompt, result in zip(prompts, generate(engine, prompts, greedy(24, logprobs=0)), strict=True):
+        expected = reference_logits(model, prompt, result.tokens).log_softmax(-1)[range(24), result.tokens]
+        actual = torch.tensor([each.logprob for each in result.logprobs])
+        torch.testing.assert_close(actual, expected, atol=LOGPROB_TOLERANCE, rtol=0)
+
+
 def test_nothing_compiles_after_ready(engine, monkeypatch):
     import triton
 
@@ -53,11 +62,7 @@ def test_graphed_padded_and_eager_steps_match_transformers(engine, model, count,
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     steps_before = engine.stats.num_steps
-    prompts = random_prompts(*range(20, 20 + 13 * count, 13), seed=count)
-    for prompt, result in zip(prompts, generate(engine, prompts, greedy(24, logprobs=0)), strict=True):
-        expected = reference_logits(model, prompt, result.tokens).log_softmax(-1)[range(24), result.tokens]
-        actual = torch.tensor([each.logprob for each in result.logprobs])
-        torch.testing.assert_close(actual, expected, atol=LOGPROB_TOLERANCE, rtol=0)
+    assert_logprobs_match(engine, model, count)
     assert replays
     if count == 1:  # the prompt has a graph too
         assert len(replays) == engine.stats.num_steps - steps_before
@@ -89,3 +94,27 @@ def test_a_decode_step_never_synchronises(engine):
         torch.cuda.set_sync_debug_mode("default")
         drain(engine)
     assert [len(each) for each in outputs] == [4] * 8
+
+
+@pytest.mark.parametrize(("kind", "kv_dtype"), [*((kind, "auto") for kind in KINDS[:3]), (KINDS[3], "fp8")])
+def test_each_drafter_runs_under_graphs_and_compiles_nothing(
+    model, folder, tmp_path, kind, kv_dtype, monkeypatch
+):
+    import triton
+
+    config, expected_draft = speculation(kind, model, tmp_path)
+    keys = {"speculative_config": config, "cuda_graph_config": {"batch_sizes": [1, 4]}} | ON_GPU
+    engine = start_engine(
+        folder, CACHE | {"layer_dtypes": {"2": kv_dtype}} if kv_dtype != "auto" else CACHE, **keys
+    )
+    compiled, replays, replay = [], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    generate(engine, random_prompts(5, 40, 130, 7), EVERY_KIND)
+    seen = watch_drafts(engine)
+    for count in (1, 3, 6):
+        assert_logprobs_match(engine, model, count)
+    assert replays and engine.stats.num_verify_steps and compiled == []
+    if expected_draft:  # rounding turns some near ties, but a wrong input would spoil nearly all
+        agreeing = [draft[:2] == expected_draft(history)[:2] for history, draft in seen[::4]]
+        assert sum(agreeing) > 0.6 * len(agreeing)

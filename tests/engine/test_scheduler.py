@@ -14,6 +14,7 @@ from fmha_serve.engine import scheduler as scheduling
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.kvcache.allocator import PageAllocator
+from tests.engine.scheduler_costs import finished
 
 PAGE = 4
 STOP = 0
@@ -117,7 +118,7 @@ def test_every_request_ends_with_the_right_tokens_and_every_page_comes_back(
 ):
     limits = BatchLimits(max_requests, max_tokens, num_pages * PAGE)
     simulation, expected = Simulation(num_pages, limits, overlap, reuse), {}
-    with patch.object(scheduling, "LOOKAHEAD_TOKENS", lookahead):
+    with patch.multiple(scheduling, LOOKAHEAD_TOKENS=lookahead, LOOKAHEAD_SHARE=0):
         for request_id, (shared, tail, max_new, pause, victim) in enumerate(arrivals):
             prompt = [*range(1, shared + 1), *tail]
             max_len = min(len(prompt) + max_new, limits.max_seq_len)
@@ -141,6 +142,23 @@ def test_admission_leaves_room_to_grow_so_a_crowd_is_not_preempted():
     assert simulation.scheduler.stats.num_running == 4
     simulation.finish()
     assert simulation.scheduler.stats.num_preemptions == 0
+
+
+def test_long_requests_that_overflow_the_cache_compute_nothing_twice():
+    stats, needed = finished((40, 0, 16384, 1024))
+    assert (stats.num_computed_tokens, stats.num_preemptions) == (needed, 0)
+    assert stats.num_steps < 2.1 * 1024  # two waves
+
+
+def test_a_request_that_does_not_fit_is_tried_again_only_when_pages_come_back():
+    simulation = Simulation(10, BatchLimits(8, 64, 40))
+    for request_id in range(3):
+        simulation.add(request_id, [request_id + 1] * 8, 30, stops=())
+    with patch.object(
+        simulation.allocator, "attach_prefix", wraps=simulation.allocator.attach_prefix
+    ) as tries:
+        simulation.finish()
+    assert tries.call_count == 3 + 2
 
 
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():
