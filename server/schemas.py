@@ -42,6 +42,12 @@ _INERT_VALUES: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "top_p_min": (0,),
     "use_beam_search": (False,),
+    # SGLang's gateway adds these to each request that it forwards.
+    "continue_final_message": (False,),
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
 }
 
 
