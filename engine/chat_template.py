@@ -88,7 +88,9 @@ class ChatTemplate:
             )
         plain = [self._plain(message) for message in messages]
         if not self._knows_tools:
-            plain = _with_tools_as_text(plain, tools, self.tool_format or TOOL_FORMATS["smollm2"])
+            plain = _with_tools_as_text(
+                plain, tools, self.tool_format or TOOL_FORMATS["smollm2"], self.mentions("system")
+            )
             tools = ()
         try:
             prompt = self._tokenizer.apply_chat_template(
@@ -137,7 +139,7 @@ def _plain_call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_tools_as_text(
-    messages: list[dict[str, Any]], tools: Sequence[Tool], markup: ToolFormat
+    messages: list[dict[str, Any]], tools: Sequence[Tool], markup: ToolFormat, takes_system: bool
 ) -> list[dict[str, Any]]:
     """For a template that would drop tools, calls and their results: the same, as ordinary turns."""
     turns: list[list[dict[str, Any]]] = []
@@ -156,6 +158,8 @@ def _with_tools_as_text(
     )
     if rewritten and rewritten[0]["role"] in ("system", "developer"):
         return [rewritten[0] | {"content": f"{rewritten[0]['content']}\n\n{offer}"}, *rewritten[1:]]
+    if rewritten and not takes_system:
+        return [rewritten[0] | {"content": f"{offer}\n\n{rewritten[0]['content']}"}, *rewritten[1:]]
     return [{"role": "system", "content": offer}, *rewritten]
 
 

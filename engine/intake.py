@@ -97,7 +97,7 @@ class Intake:
             )
         if calls:
             codec.chat.check_tool_format()
-        prompt = prompt_token_ids
+        prompt: Prompt | None = prompt_token_ids
         if prompt is None:
             prompt = codec.chat.render(
                 messages,

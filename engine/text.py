@@ -17,7 +17,6 @@ from fmha_serve.config.chat_formats import AUTO
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, RequestError
 from fmha_serve.engine.chat_template import ChatTemplate
-from fmha_serve.engine.chat_template import Conversation as Conversation
 from fmha_serve.engine.detokenizer import HALF_A_CHARACTER, Detokenizer
 from fmha_serve.models import hub
 
@@ -52,7 +51,6 @@ class TextCodec:
         self, tokenizer: "TokenizersBackend", tool_parser: str = AUTO, reasoning_parser: str = AUTO
     ) -> None:
         self.chat = ChatTemplate(tokenizer, tool_parser, reasoning_parser)
-        self.render_chat = self.chat.render
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         # Some tokenizer.json files keep these from training, and would cut or pad a prompt in silence.
         self._tokenizer.no_truncation()

@@ -45,8 +45,8 @@ def tool_use(tools: Sequence[Tool], choice: ToolChoice, *, parallel: bool) -> To
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]},
         }:
             allowed = _by_name(some, "tool_choice")
-        case {"function": _}:
-            mode, allowed, parallel = "required", _by_name([choice], "tool_choice"), False
+        case {"function": function}:
+            mode, allowed, parallel = "required", _by_name([{"function": function}], "tool_choice"), False
         case _:
             raise RequestError(
                 f"tool_choice must be none, auto, required, a function or allowed_tools: {brief(choice)}.",

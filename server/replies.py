@@ -200,7 +200,7 @@ class ChatReply(Reply):
         return [{**self._chunk, "choices": [{"index": choice.index, **opening}]} for choice in self.choices]
 
     def _choice(self, output: CompletionOutput, is_chunk: bool) -> Json:
-        message = self._parsed(output) if self._parsers else {"content": output.text}
+        message: Json = self._parsed(output) if self._parsers else {"content": output.text}
         if not is_chunk:
             content = self._echo + (message["content"] or "") if self._echo else message["content"]
             message = {"role": "assistant", **message, "content": content}

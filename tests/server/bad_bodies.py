@@ -5,6 +5,12 @@ import json
 from fmha_serve.server.guards import MAX_BODY_BYTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+TOOL = '{"function": {"name": "f"}}'
+
+
+def formatted(schema):
+    return f'"response_format": {json.dumps({"type": "json", "schema": schema})}'
+
 
 # In a body, MESSAGES stands for a valid conversation.
 BAD_BODIES = [
@@ -29,12 +35,36 @@ BAD_BODIES = [
     (COMPLETIONS, '{"prompt": "a", "logit_bias": {"60000": 1}}', 400, "logit_bias"),
     (COMPLETIONS, f'{{"prompt": {[[1]] * 1025}}}', 400, "up to 1024"),
     (CHAT, f'{{MESSAGES, "logit_bias": {json.dumps(dict.fromkeys(range(1025)))}}}', 400, "at most 1024"),
-    (COMPLETIONS, '{"prompt": "a", "echo": true}', 400, "echo is not"),
+    (COMPLETIONS, '{"prompt": "a", "suffix": "b"}', 400, "suffix is not"),
+    (COMPLETIONS, '{"prompt": "a", "best_of": 2}', 400, "best_of must equal n"),
+    (COMPLETIONS, '{"prompt": "a", "use_beam_search": true}', 400, "use_beam_search is not"),
+    (COMPLETIONS, '{"prompt": "a", "detokenize": false, "stop": "a"}', 400, "stop needs text"),
+    (COMPLETIONS, '{"prompt": "a", "truncate_prompt_tokens": 0}', 400, "truncate_prompt_tokens"),
+    (COMPLETIONS, f'{{"prompt": {[[1] * 200] * 8}, "n": 128, "echo": true, "logprobs": 20}}', 400, "Split"),
     (COMPLETIONS, f'{{"prompt": "{"a" * MAX_BODY_BYTES}"}}', 413, "16 MiB"),
     (CHAT, '{"messages": []}', 400, "messages"),
     (CHAT, '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400, "text parts"),
-    (CHAT, '{MESSAGES, "tools": [{"type": "function"}]}', 400, "tools is not"),
-    (CHAT, '{MESSAGES, "response_format": {"type": "json_object"}}', 400, "response_format is not"),
+    (CHAT, '{"messages": [{"role": "user"}]}', 400, "needs content"),
+    (CHAT, '{"messages": [{"role": "user", "content": "a", "reasoning": "b"}]}', 400, "Only an assistant"),
+    (CHAT, json.dumps({"messages": [{"role": "user", "content": [{}] * 9000}] * 2}), 400, "at most 16384"),
+    (CHAT, '{MESSAGES, "tools": [{"type": "function"}]}', 400, "function: Field required"),
+    (CHAT, '{MESSAGES, "tools": [{"function": {"name": "a b"}}]}', 400, "function.name"),
+    (CHAT, f'{{MESSAGES, "tools": [{TOOL}, {TOOL}]}}', 400, "two functions"),
+    (CHAT, f'{{MESSAGES, "tools": [{", ".join([TOOL] * 513)}]}}', 400, "at most 512"),
+    (CHAT, '{MESSAGES, "tool_choice": "required"}', 400, "there is no tool"),
+    (CHAT, '{MESSAGES, "tool_choice": "any"}', 400, "none, auto, required"),
+    (CHAT, f'{{MESSAGES, "tool_choice": {TOOL}}}', 400, "not in tools"),
+    (CHAT, f'{{MESSAGES, "tools": [{TOOL}], "tool_choice": "required", {formatted({})}}}', 400, "Leave one"),
+    (CHAT, '{MESSAGES, "response_format": {"type": "json_schema"}}', 400, "go together"),
+    (CHAT, '{MESSAGES, "response_format": {"type": "ebnf"}}', 400, "response_format.type"),
+    (CHAT, f"{{MESSAGES, {formatted({'not': {'type': 'null'}})}}}", 400, "cannot be enforced"),
+    (CHAT, f"{{MESSAGES, {formatted({'const': json.loads('[' * 400 + ']' * 400)})}}}", 400, "nests over"),
+    (CHAT, f"{{MESSAGES, {formatted({'enum': [0] * 10**6})}}}", 400, "too large"),
+    (CHAT, f'{{MESSAGES, "n": 128, {formatted({"const": "a" * 10**5})}}}', 400, "Ask for fewer"),
+    (CHAT, '{MESSAGES, "documents": [{"text": "a"}]}', 400, "takes no documents"),
+    (CHAT, '{MESSAGES, "reasoning_effort": "high"}', 400, "cannot take effect"),
+    (CHAT, '{MESSAGES, "thinking_token_budget": 5}', 400, "a model that reasons"),
+    (CHAT, '{MESSAGES, "prompt_token_ids": [-1]}', 400, "token id"),
     (CHAT, '{MESSAGES, "top_logprobs": 2}', 400, "needs logprobs"),
     (CHAT, '{MESSAGES, "max_tokens": 2, "max_completion_tokens": 3}', 400, "differ"),
     (CHAT, '{MESSAGES, "chat_template": "{{ 1 }}"}', 400, "chat_template is not"),

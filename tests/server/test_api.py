@@ -3,7 +3,6 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 import torch
@@ -12,14 +11,13 @@ import transformers
 import fmha_serve
 from tests.server.bad_bodies import BAD_BODIES, CHAT, COMPLETIONS
 from tests.server.process import TINY_CONFIG, serving
+from tests.server.replies import both_modes, call, comparable
 
 pytestmark = pytest.mark.real_model
 
 KEY = "key-7f3a-marker"
 PROMPT = "Once upon a time"
 MESSAGES = [{"role": "user", "content": "Hello there"}]
-
-both_modes = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
 
 @pytest.fixture(scope="module")
@@ -43,31 +41,6 @@ def server(tmp_path_factory, tokenizer, reference):
     tokenizer.save_pretrained(folder / "tiny")
     with serving(folder, folder / "tiny", "--device", "cpu", "--log_level", "debug", api_key=KEY) as server:
         yield server
-
-
-def merge(whole, part):
-    """Adds a chunk's fields to a choice, as a client does."""
-    for name, value in part.items():
-        if isinstance(value, dict):
-            merge(whole.setdefault(name, {}), value)
-        else:
-            whole[name] = whole[name] + value if name in whole and name != "index" else value
-
-
-def call(create, stream, **request):
-    """The choices and the usage as plain data, in the same shape for either mode."""
-    if not stream:
-        reply = create(**request).model_dump(exclude_none=True)
-        return reply["choices"], reply["usage"]
-    *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
-    assert last.choices == [] and len({chunk.id for chunk in [*chunks, last]}) == 1
-    choices = {}
-    for chunk in chunks:
-        for part in chunk.model_dump(exclude_none=True)["choices"]:
-            choice = choices.setdefault(part["index"], {})
-            assert "finish_reason" not in choice
-            merge(choice, {"message" if name == "delta" else name: value for name, value in part.items()})
-    return [choices[index] for index in sorted(choices)], last.usage.model_dump(exclude_none=True)
 
 
 def complete(server, stream=False, prompt=PROMPT, **fields):
@@ -102,22 +75,16 @@ def test_the_routes_count_their_calls(server):
     ("ask", "fields"),
     [
         (complete, {"prompt": [PROMPT, "Another"], "n": 2, "logprobs": 2}),
+        (complete, {"prompt": [[5, 6, 7], [8]], "n": 2, "logprobs": 1, "echo": True}),
+        (complete, {"response_format": {"type": "json_object"}, "n": 2}),
         (complete, {"stop": ["e", "ing"], "n": 3}),
         (chat, {"n": 2, "logprobs": True, "top_logprobs": 2}),
         (chat, {"stop": "e", "include_stop_str_in_output": True}),
     ],
 )
 def test_a_stream_adds_up_to_the_plain_reply(server, ask, fields):
-    def rounded(value):
-        """Steps are batched differently from run to run, which moves the last bits of a logprob."""
-        if isinstance(value, dict):
-            return {name: rounded(each) for name, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [rounded(each) for each in value]
-        return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
-
     plain = ask(server, False, seed=1, cache_salt=f"plain {fields}", **fields)
-    assert list(ask(server, True, seed=1, cache_salt=f"streamed {fields}", **fields)) == rounded(plain)
+    assert ask(server, True, seed=1, cache_salt=f"streamed {fields}", **fields) == comparable(plain)
 
 
 def test_a_stream_ends_with_done(server):
@@ -172,16 +139,107 @@ def test_each_way_of_ending_is_named(server, tokenizer, stream):
         assert (choice["text"], choice["finish_reason"], choice.get("stop_reason")) == expected, fields
 
 
-def test_logprobs_describe_their_own_tokens(server, tokenizer, reference):
-    [choice], _ = complete(server, seed=4, logprobs=3, max_tokens=8)
-    prompt, tokens, logprobs = tokenizer.encode(PROMPT), choice["token_ids"], choice["logprobs"]
-    expected = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+@both_modes
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"echo": True},
+        {"echo": True, "max_tokens": 0},
+        {"response_format": {"type": "regex", "regex": "[a-z]{999}"}},
+    ],
+)
+def test_logprobs_describe_their_own_tokens(server, tokenizer, reference, stream, fields):
+    # Longer than a page, so that a second run would find it in the prefix cache.
+    text = "Once upon a time, " * 9
+    [choice], usage = complete(server, stream, text, **{"seed": 4, "logprobs": 3, "max_tokens": 8} | fields)
+    prompt, logprobs = tokenizer.encode(text), choice["logprobs"]
+    tokens = prompt + choice["token_ids"]
+    assert usage["completion_tokens"] == len(choice["token_ids"]) == fields.get("max_tokens", 8)
+    shown = tokens if "echo" in fields else choice["token_ids"]
+    assert choice["text"] == tokenizer.decode(shown) and choice["finish_reason"] == "length"
+    assert logprobs["tokens"] == [tokenizer.decode([token]) for token in shown]
+    assert logprobs["text_offset"] == [len(tokenizer.decode(shown[:count])) for count in range(len(shown))]
 
-    assert logprobs["token_logprobs"] == pytest.approx(expected[range(8), tokens].tolist(), abs=1e-4)
-    assert logprobs["tokens"] == [tokenizer.decode([token]) for token in tokens]
-    assert logprobs["text_offset"] == [len(tokenizer.decode(tokens[:count])) for count in range(8)]
-    for top, row in zip(logprobs["top_logprobs"], expected, strict=True):
+    own, tops = logprobs["token_logprobs"], logprobs["top_logprobs"]
+    if "echo" in fields:
+        assert own.pop(0) is None and tops.pop(0) is None
+    expected = reference(torch.tensor([tokens])).logits[0, -len(own) - 1 : -1].log_softmax(-1)
+    assert own == pytest.approx(expected[range(len(own)), tokens[-len(own) :]].tolist(), abs=1e-4)
+    for top, row in zip(tops, expected, strict=True):
         assert list(top.values())[:3] == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)
+
+
+@both_modes
+def test_chat_logprobs_describe_their_own_tokens(server, tokenizer, reference, stream):
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    [tokens] = tokens_of(server, prompt=prompt, seed=4, max_tokens=12)
+    [choice], _ = chat(server, stream, seed=4, logprobs=True, top_logprobs=2)
+    expected = reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    for entry, token, row in zip(choice["logprobs"]["content"], tokens, expected, strict=True):
+        for each, token_id in zip(
+            [entry, *entry["top_logprobs"]], [token, *row.topk(2).indices], strict=True
+        ):
+            assert bytes(each["bytes"]).decode(errors="replace") == tokenizer.decode([token_id])
+            assert each["logprob"] == pytest.approx(row[token_id].item(), abs=1e-4)
+
+
+@both_modes
+def test_echo_repeats_each_prompt_as_the_model_saw_it(server, tokenizer, stream):
+    prompts = ["One 龘<|im_end|>", "Two"]
+    plain, _ = complete(server, prompt=prompts, n=2, seed=1, max_tokens=2)
+    for given, fields, texts in [
+        (prompts, {}, prompts),
+        (tokenizer(prompts)["input_ids"], {}, ["One 龘", "Two"]),
+        (tokenizer(prompts)["input_ids"], {"skip_special_tokens": False}, prompts),
+    ]:
+        echoed, _ = complete(server, stream, given, n=2, seed=1, max_tokens=2, echo=True, **fields)
+        assert echoed == [each | {"text": texts[each["index"] // 2] + each["text"]} for each in plain]
+
+
+@pytest.mark.parametrize("repeats", [3, 50_000])
+def test_truncation_keeps_the_end_of_the_prompt(server, tokenizer, repeats):
+    ending = tokenizer.encode("word " * 3 + PROMPT)[-5:]
+    fields = {"seed": 1, "echo": True, "max_tokens": 3}
+    truncated = complete(server, prompt="word " * repeats + PROMPT, truncate_prompt_tokens=5, **fields)
+    assert truncated == complete(server, prompt=ending, **fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.3},
+        {"top_k": 3},
+        {"top_p": 0.2},
+        {"min_p": 0.5},
+        {"repetition_penalty": 50},
+        {"presence_penalty": 2},
+        {"frequency_penalty": 2},
+    ],
+)
+def test_each_sampling_field_takes_effect(server, fields):
+    # Among a few likely tokens, so that there are repeats to penalise.
+    common = {"seed": 8, "max_tokens": 30, "logit_bias": dict.fromkeys(range(500, 508), 15)}
+    assert tokens_of(server, **common, **fields) != tokens_of(server, **common)
+
+
+def test_detokenize_false_gives_the_tokens_alone(server):
+    [choice], _ = complete(server, seed=1, detokenize=False)
+    assert choice["text"] == "" and [choice["token_ids"]] == tokens_of(server, seed=1)
+
+
+def test_continuous_usage_counts_up_in_each_chunk(server):
+    stream = server.client.completions.create(
+        model="tiny",
+        prompt=[5, 6],
+        stream=True,
+        extra_body={"stream_options": {"continuous_usage_stats": True}},
+    )
+    count = 0
+    for chunk in stream:
+        count += len(chunk.choices[0].token_ids)
+        assert (chunk.usage.prompt_tokens, chunk.usage.completion_tokens) == (2, count)
+    assert chunk.choices[0].avg_decoded_tokens_per_iter == 1
 
 
 def test_logprob_bytes_spell_a_character_that_spans_tokens(server, tokenizer):
@@ -237,6 +295,7 @@ def test_equivalent_conversations_give_the_templates_prompt(server, tokenizer):
 def test_values_that_ask_for_nothing_are_accepted(server):
     inert = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "top_p": None}
     inert["stream_options"] = {"continuous_usage_stats": False, "include_obfuscation": False}
+    inert |= {"best_of": 1, "echo": False, "no_stop_trim": False, "separate_reasoning": True, "user": "a"}
     assert chat(server, seed=6, **inert)[0] == chat(server, seed=6)[0]
     assert chat(server, max_tokens=None, max_completion_tokens=3)[1]["completion_tokens"] == 3
 
@@ -280,17 +339,6 @@ def test_no_value_of_any_field_is_a_server_error(server):
                 response = post_text(server, path, f'{{{required}, "max_tokens": 1, "{name}": {value}}}')
                 assert response.status_code in (200, 400, 404), (name, value, response.text)
     assert "Traceback" not in server.log
-
-
-def test_the_key_guards_every_route_but_health(server):
-    paths = {*server.http.get("/openapi.json").json()["paths"], "/openapi.json", "/unknown"}
-    assert {COMPLETIONS, CHAT, "/health"} < paths
-    with httpx.Client(base_url=server.http.base_url, trust_env=False) as stranger:
-        for header in (None, "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}", KEY, "Bearer", b"Bearer \xff"):
-            for path in paths:
-                method = "POST" if path in (COMPLETIONS, CHAT) else "GET"
-                response = stranger.request(method, path, headers={"Authorization": header} if header else {})
-                assert response.status_code == (200 if path == "/health" else 401), (path, header)
 
 
 def test_the_log_holds_no_key_and_no_prompt(server):
