@@ -169,12 +169,8 @@ class Dispatcher:
         choice, mailbox = self._open[output.request_id]
         try:
             choice.advance(output, now_s)
-        except GenerationError as error:
-            if str(error).startswith(GRAMMAR_FAILED):  # It may quote the schema or the output, so no log.
-                mailbox.fail(ApiError(400, str(error), "response_format"))
-            else:
-                logger.error("A request failed: %s", error)
-                mailbox.fail(ApiError(500, str(error)))
+        except Exception as error:  # Whatever the cause, one request fails alone.
+            mailbox.fail(_as_failure(error))
             self._end(output.request_id, "error")
             return
         if choice.num_steps == 1:
@@ -197,3 +193,13 @@ class Dispatcher:
         if self._next_output is not None:
             self._next_output.set_result(error)
             self._next_output = None
+
+
+def _as_failure(error: Exception) -> ApiError:
+    if not isinstance(error, GenerationError):
+        logger.error("A request failed.", exc_info=error)
+        return ApiError(500, "The server failed on this request. Its log has the cause.")
+    if str(error).startswith(GRAMMAR_FAILED):  # It may quote the schema or the output, so it is not logged.
+        return ApiError(400, str(error), "response_format")
+    logger.error("A request failed: %s", error)
+    return ApiError(500, str(error))

@@ -5,6 +5,7 @@ import select
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from fmha_serve.engine.engine import Engine
 
 HEARTBEAT_MS = 250
+MAX_UNSENT_BYTES = 4 * 2**20
+"""About 200,000 tokens: enough to ride out a pause of a few seconds in the HTTP process."""
 
 
 def work(settings: Settings, connection: socket.socket) -> None:
@@ -50,6 +53,7 @@ class Worker:
         self._connection = connection
         self._is_gpu = is_gpu
         self._unframer = link.Unframer()
+        self._unsent = bytearray()
         self._arrivals = select.poll()
         self._arrivals.register(connection, select.POLLIN)
 
@@ -58,7 +62,7 @@ class Worker:
         self._send(link.Ready(engine.admission, self._is_gpu, engine.stats, self._inspect()))
         reported_steps = 0
         while True:
-            if self._arrivals.poll(0 if engine.has_work else HEARTBEAT_MS):
+            if self._arrivals.poll(0 if engine.has_work or self._unsent else HEARTBEAT_MS):
                 if not (data := self._connection.recv(link.READ_BYTES)):
                     return
                 for command in chain.from_iterable(self._unframer.feed(data)):
@@ -92,5 +96,11 @@ class Worker:
         return link.Inspection(self._engine.routes(), gpu_bytes)
 
     def _send(self, report: link.Report) -> None:
-        # Blocks once the socket's buffer is full, which bounds how far the HTTP process can fall behind.
-        self._connection.sendall(link.frame(report))
+        """Waits for the HTTP process only if there is nothing else to do, or if it is far behind."""
+        self._unsent += link.frame(report)
+        if self._engine.has_work and len(self._unsent) <= MAX_UNSENT_BYTES:
+            with suppress(BlockingIOError):
+                del self._unsent[: self._connection.send(self._unsent, socket.MSG_DONTWAIT)]
+        else:
+            self._connection.sendall(self._unsent)
+            self._unsent.clear()

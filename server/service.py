@@ -18,7 +18,7 @@ from fmha_serve.server.app import build_app
 from fmha_serve.server.dispatcher import Dispatcher
 from fmha_serve.server.engine_client import EngineClient
 from fmha_serve.server.engine_process import EngineProcess
-from fmha_serve.server.guards import LimitHead
+from fmha_serve.server.guards import LimitedHttp
 from fmha_serve.server.listener import address_of
 from fmha_serve.server.metrics import Metrics
 
@@ -57,7 +57,7 @@ class Service:
         )
         config = uvicorn.Config(
             build_app(settings, self._dispatcher, Intake(ready.admission, codec)),
-            http=LimitHead,
+            http=LimitedHttp,
             log_config=None,
             access_log=False,  # A URL may hold a secret.
             lifespan="off",

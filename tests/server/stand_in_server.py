@@ -3,22 +3,27 @@
 A step takes STAND_IN_STEP_MS, and STAND_IN_PREFILL_US for each prompt token that arrived before it, up to
 8,192. It gives every running request its prompt's next token, round and round.
 A file in the working folder named after one of `FAULTS` makes the start or the next step fail that way.
-With one named `spin`, steps return and do nothing.
+With one named `spin`, steps return and do nothing. One named `count_steps` grows a byte a step.
+STAND_IN_CONSTANTS lowers limits that a test could not reach, as in {"guards.ARRIVAL_TIMEOUT_S": 1}.
 """
 
 import ctypes
+import json
 import os
 import signal
 import sys
 import time
 import types
 from collections import deque
+from importlib import import_module
 from itertools import cycle
 from pathlib import Path
 
 from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.outputs import EngineStats, FinishReason, StepOutput
 from fmha_serve.server import cli
+
+UNLUCKY_PROMPT = [13]
 
 
 def hang():
@@ -60,7 +65,7 @@ class Engine:
         num_prefilled = 0
         while self._waiting and len(self._running) < self._batch_size and num_prefilled < 8192:
             request_id, prompt, max_tokens = self._waiting.popleft()
-            self._running[request_id] = [cycle(prompt), max_tokens]
+            self._running[request_id] = [cycle(prompt), max_tokens, list(prompt[:2])]
             num_prefilled += len(prompt)
         # Like a GPU, it works on while the host does, but on one step only.
         now_s = time.perf_counter()
@@ -68,8 +73,14 @@ class Engine:
         self._step_ends_s = starts_s + self._step_s + num_prefilled * self._prefill_s
         time.sleep(starts_s - now_s)
         self._num_steps += 1
+        if Path("count_steps").exists():
+            os.truncate("count_steps", self._num_steps)
         outputs = []
         for request_id, request in list(self._running.items()):
+            if request[2] == UNLUCKY_PROMPT:
+                outputs.append(StepOutput(request_id, (), None, FinishReason.ERROR, error="bad luck"))
+                self.abort(request_id)
+                continue
             request[1] -= 1
             reason = None if request[1] else FinishReason.LENGTH
             outputs.append(StepOutput(request_id, (next(request[0]),), None, reason))
@@ -96,4 +107,7 @@ class Engine:
 
 if __name__ == "__main__":
     sys.modules["fmha_serve.engine.engine"] = types.SimpleNamespace(Engine=Engine)
+    for name, value in json.loads(os.environ.get("STAND_IN_CONSTANTS", "{}")).items():
+        module, _, constant = name.rpartition(".")
+        setattr(import_module(f"fmha_serve.server.{module}"), constant, value)
     sys.exit(cli.main())
