@@ -19,7 +19,7 @@ DERIVED_FIELDS = ("architecture", "eos_token_ids", "quantization", "rope")
 
 KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
 FP8_METHODS = ("fp8", "fp8_per_channel_per_token", "fbgemm_fp8")
-FP8_BLOCK = [128, 128]
+FP8_BLOCK = "128x128"
 LEFT_OUT_KEYS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 
 
@@ -79,9 +79,9 @@ def _quantization(declared: Tree) -> Quantization:
         weights == "compressed-tensors" and all(map(_is_fp8, groups)) and not declared.get("transform_config")
     ):
         weights, blocks = "fp8", [group["weights"].get("block_structure") for group in groups]
+    sizes = {"x".join(map(str, block)) for block in blocks if block}  # model_kwargs gives numbers as text
     if weights in FP8_METHODS:
-        odd_blocks = [block for block in blocks if block not in (None, FP8_BLOCK)]
-        weights = f"fp8 in blocks of {odd_blocks[0]}" if odd_blocks else "fp8"
+        weights = f"fp8 in blocks of {', '.join(sorted(sizes))}" if sizes - {FP8_BLOCK} else "fp8"
     cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
     if isinstance(cache, Mapping):
         kind, bits = cache.get("type"), cache.get("num_bits")
@@ -89,7 +89,7 @@ def _quantization(declared: Tree) -> Quantization:
     return Quantization(
         weights=weights or None,
         kv_cache=cache.lower() if cache else None,
-        has_blocks=FP8_BLOCK in blocks,
+        has_blocks=FP8_BLOCK in sizes,
         left_out=tuple(str(name) for key in LEFT_OUT_KEYS for name in _listed(declared.get(key))),
     )
 
@@ -97,5 +97,5 @@ def _quantization(declared: Tree) -> Quantization:
 def _is_fp8(group: Tree) -> bool:
     """Whether a group of compressed-tensors has FP8 weights in a layout of ours, and FP8 activations."""
     weights, activations = (group.get(side) or {} for side in ("weights", "input_activations"))
-    are_fp8 = all((side.get("type"), side.get("num_bits")) == ("float", 8) for side in (weights, activations))
+    are_fp8 = all(f"{side.get('type')}{side.get('num_bits')}" == "float8" for side in (weights, activations))
     return are_fp8 and weights.get("strategy") in ("tensor", "channel", "block")

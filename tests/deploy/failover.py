@@ -1,7 +1,7 @@
 """`python -m tests.deploy.failover [--router_python PYTHON]`: two replicas behind SGLang's gateway.
 
-It runs the command lines of deploy/ on loopback and the CPU, with no containers. Under load it kills one replica,
-brings it back, and drains the other. It fails if a client sees an error.
+It runs the command lines of deploy/ on loopback and the CPU, with no containers. Under load it kills
+one replica, brings it back, and drains the other. It fails if a client sees an error.
 """
 
 import argparse

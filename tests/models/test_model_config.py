@@ -121,8 +121,8 @@ def test_model_kwargs_can_turn_rope_scaling_off_and_keep_theta(tmp_path):
     ("declared", "weights", "kv_cache"),
     [
         ({"quant_method": "awq"}, "awq", None),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8", None),
-        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "fp8 in blocks of [1, 32]", None),
+        ({"quant_method": "fp8", "weight_block_size": ["128", 128]}, "fp8", None),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "fp8 in blocks of 1x32", None),
         ({"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "fp8", "nvfp4"),
         (
             {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "float", "num_bits": 8}},
