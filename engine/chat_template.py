@@ -36,7 +36,7 @@ class ChatTemplate:
         self._source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._words = frozenset(re.findall(r"\w+", self._source))
         self._options = frozenset(inspect.signature(tokenizer.apply_chat_template).parameters)
-        self._knows_tools = self.mentions("tools") and self.mentions("tool_calls")
+        self.knows_tools = self.mentions("tools") and self.mentions("tool_calls")
         self.tool_format = TOOL_FORMATS.get(self._tool_parser() if tool_parser == AUTO else tool_parser)
         self.reasoning_format = REASONING_FORMATS.get(reasoning_parser)
         if reasoning_parser == AUTO:
@@ -87,7 +87,7 @@ class ChatTemplate:
                 "This model's chat template takes no documents. Put them in a message.", "documents"
             )
         plain = [self._plain(message) for message in messages]
-        if not self._knows_tools:
+        if not self.knows_tools:
             plain = _with_tools_as_text(
                 plain, tools, self.tool_format or TOOL_FORMATS["smollm2"], self.mentions("system")
             )
@@ -106,7 +106,7 @@ class ChatTemplate:
         return str(prompt)
 
     def _tool_parser(self) -> str:
-        if not self._knows_tools:
+        if not self.knows_tools:
             return "smollm2"
         return next((name for sign, name in _TOOL_SIGNS.items() if sign in self._source), None) or NONE
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fmha_serve.config.chat_formats import ReasoningFormat, ToolFormat
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.grammar_rules import check_length, json_rule, lark_grammar
+from fmha_serve.engine.grammar_rules import check_length, checked, json_rule, lark_grammar
 from fmha_serve.engine.tools import ToolUse
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -84,11 +84,17 @@ class _Writer:
         return f"{self._text_through(markup.opener)} {calls} | {self._text_without(markup.opener)}"
 
     def _calls_after_opener(self, markup: ToolFormat, tools: ToolUse) -> str:
-        alternatives, length = [], 0
+        rules, length = {}, 0
         for name, function in tools.functions.items():
-            alternatives.append(self._call(markup, name, function))
-            length += len(alternatives[-1])
-            check_length(length, "tools")
+            rules[name] = self._call_rule(markup, name, function)
+            length += len(rules[name])
+            check_length(length, "tools")  # for all of them, before any is compiled
+        name_end = self._marker(markup.name_end)
+        alternatives = [
+            (f"{json.dumps(name)} {name_end} " if name_end else "")
+            + checked(rule, "tools", f"The tool {name}")
+            for name, rule in rules.items()
+        ]
         call = self._define("call", " | ".join(alternatives))
         opener, closer, padding = map(self._marker, (markup.opener, markup.closer, markup.padding))
         is_single = tools.is_single or not markup.opener
@@ -98,15 +104,14 @@ class _Writer:
         one = f"{padding} {call} {padding} {closer}"
         return one if is_single else f"{one} ({padding} {opener} {one})*"
 
-    def _call(self, markup: ToolFormat, name: str, function: Mapping[str, Any]) -> str:
+    def _call_rule(self, markup: ToolFormat, name: str, function: Mapping[str, Any]) -> str:
         # Its own $id keeps a $ref pointing into the arguments' schema once that is nested.
         arguments = {"$id": "arguments", **(function.get("parameters") or _NO_ARGUMENTS)}
         if "$ref" not in arguments:  # llguidance takes no other keyword beside a circular one.
             arguments["type"] = "object"
         lenient = not function.get("strict")
         if markup.name_end:
-            rule = json_rule(arguments, "tools", lenient=lenient)
-            return f"{json.dumps(name)} {self._marker(markup.name_end)} {rule}"
+            return json_rule(arguments, "tools", lenient=lenient)
         # All of it as JSON: a literal `{"name"` would take the brace from an answer that is JSON too.
         properties = {"name": {"const": name}, markup.arguments_key: arguments}
         call = {"type": "object", "properties": properties, "required": list(properties)}
@@ -118,12 +123,14 @@ class _Writer:
         return json.dumps(text) if text else ""
 
     def _text_without(self, marker: str) -> str:
-        """Nor may other tokens spell the marker, since the parser sees only text."""
+        if marker in self._added_tokens:
+            # Text never holds the token itself. To forbid its spelling too would make masks ten times dearer.
+            return _ANY_TEXT
         return self._define("TEXT", f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(marker)} {_ANY_TEXT})")
 
     def _text_through(self, marker: str) -> str:
         if marker in self._added_tokens:
-            return f"{self._text_without(marker)} {self._marker(marker)}"
+            return f"{_ANY_TEXT} {self._marker(marker)}"
         return self._define("through", f"{_ANY_TEXT} {json.dumps(marker)}", "[lazy]")
 
     def _tokens_through(self, marker: str, most: int) -> str:

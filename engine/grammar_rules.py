@@ -41,27 +41,28 @@ def lark_grammar(start: str, *other_rules: str) -> str:
 
 def response_rule(response_format: Mapping[str, Any] | None) -> str | None:
     """The rule for OpenAI's or trtllm-serve's `response_format`. None where any text will do."""
+    param = "response_format"
     match response_format:
         case None | {"type": "text"}:
             return None
         case {"type": "json_object"}:
-            return json_rule({"type": "object"}, "response_format")
+            return checked(json_rule({"type": "object"}, param), param)
         case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema, **options}}:
-            return json_rule(schema, "response_format", lenient=options.get("strict") is False)
+            return checked(json_rule(schema, param, lenient=options.get("strict") is False), param)
         case {"type": "json", "schema": Mapping() as schema}:
-            return json_rule(schema, "response_format")
+            return checked(json_rule(schema, param), param)
         case {"type": "regex", "regex": str(pattern)}:
-            check_length(len(pattern), "response_format")
-            return _checked(f"/(?:{regex_to_lark(_escape_surrogates(pattern), 'dw')})/", "response_format")
+            check_length(len(pattern), param)
+            return checked(f"/(?:{regex_to_lark(_escape_surrogates(pattern), 'dw')})/", param)
     raise RequestError(
         "response_format must have the type text, json_object, json_schema (with json_schema.schema), "
         f"json (with schema) or regex (with regex), not {brief(response_format)}.",
-        "response_format",
+        param,
     )
 
 
 def json_rule(schema: Mapping[str, Any], param: str, *, lenient: bool = False) -> str:
-    """`lenient` passes over keywords that llguidance cannot enforce, where it would refuse them."""
+    """Within the limits, and yet to be `checked`. `lenient` passes over keywords that llguidance lacks."""
     _check_shape(schema, param)
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
@@ -69,7 +70,7 @@ def json_rule(schema: Mapping[str, Any], param: str, *, lenient: bool = False) -
     except (TypeError, ValueError) as error:
         raise RequestError(f"The schema in {param} is not JSON: {error}.", param) from None
     check_length(len(text), param)
-    return _checked(f"%json {text}", param)
+    return f"%json {text}"
 
 
 def check_grammar(grammar: str) -> None:
@@ -128,9 +129,9 @@ def _check_shape(schema: Mapping[str, Any], param: str) -> None:
     )
 
 
-def _checked(rule: str, param: str) -> str:
+def checked(rule: str, param: str, subject: str = "") -> str:
     if fault := _fault_of(rule):
-        raise RequestError(f"{param} cannot be enforced: {summary(fault)}", param)
+        raise RequestError(f"{subject or param} cannot be enforced: {summary(fault)}", param)
     return rule
 
 

@@ -88,7 +88,8 @@ class Intake:
         codec = self._codec_for("messages")
         if not params.detokenize:
             raise RequestError("detokenize applies only to completions.", "detokenize")
-        calls = tool_use(tools, tool_choice, parallel=parallel_tool_calls)
+        # A model whose template has no tools tends to invent their names.
+        calls = tool_use(tools, tool_choice, parallel=parallel_tool_calls, is_trusted=codec.chat.knows_tools)
         answer_rule = response_rule(params.response_format)
         if calls and calls.is_required and answer_rule:
             raise RequestError(

@@ -22,18 +22,14 @@ class ToolUse:
 
     is_required: bool
     is_single: bool
-    is_narrowed: bool
-    """The prompt offers more functions than these."""
-
-    @property
-    def needs_grammar(self) -> bool:
-        """Otherwise the model is free, and its calls are only read."""
-        is_strict = any(function.get("strict") for function in self.functions.values())
-        return self.is_required or self.is_single or self.is_narrowed or is_strict
+    needs_grammar: bool
+    """Otherwise the model is free, and its calls are only read."""
 
 
-def tool_use(tools: Sequence[Tool], choice: ToolChoice, *, parallel: bool) -> ToolUse | None:
-    """None if the reply is to hold no call."""
+def tool_use(
+    tools: Sequence[Tool], choice: ToolChoice, *, parallel: bool, is_trusted: bool = True
+) -> ToolUse | None:
+    """None if the reply is to hold no call. A model that is not trusted has all of its calls enforced."""
     offered = _by_name(tools, "tools")
     match choice:
         case "none":
@@ -60,11 +56,11 @@ def tool_use(tools: Sequence[Tool], choice: ToolChoice, *, parallel: bool) -> To
                 "tool_choice requires a call, and there is no tool. Send tools.", "tool_choice"
             )
         return None
+    functions = {name: offered[name] for name in allowed}
+    is_strict = any(function.get("strict") for function in functions.values())
+    is_free = is_trusted and mode == "auto" and parallel and len(allowed) == len(offered) and not is_strict
     return ToolUse(
-        {name: offered[name] for name in allowed},
-        is_required=mode == "required",
-        is_single=not parallel,
-        is_narrowed=len(allowed) < len(offered),
+        functions, is_required=mode == "required", is_single=not parallel, needs_grammar=not is_free
     )
 
 

@@ -245,7 +245,8 @@ CALLS = {
 def test_auto_leaves_the_model_free_to_answer_but_not_to_call_wrongly(model, spelling_model, family):
     model = spelling_model if family == "smollm2" else model
     good, bad = (CALLS[family].replace("ARGUMENTS", text) for text in ('{"on": true}', '{"on": 1}'))
-    assert model.chat(family, {"tools": TOOLS}).choices[0].params.grammar is None
+    is_free = model.chat(family, {"tools": TOOLS}).choices[0].params.grammar is None
+    assert is_free == (family != "smollm2")
     for options in (
         {"tools": [tool("weather_alarm", strict=True, on={"type": "boolean"})]},
         {"tools": TOOLS, "parallel_tool_calls": False},
@@ -293,6 +294,13 @@ def nested(depth):
 def test_what_cannot_be_enforced_is_refused(model, params, words):
     with pytest.raises(RequestError, match=words):
         model.intake().completion("a", SamplingParams(**params))
+
+
+def test_a_tool_is_refused_by_name_only_if_it_is_strict(model):
+    tags = {"type": "array", "uniqueItems": True}
+    model.chat(options={"tools": [ALARM, tool("tag", tags=tags)], "tool_choice": "required"})
+    with pytest.raises(RequestError, match=r"tool tag .*uniqueItems"):
+        model.chat(options={"tools": [ALARM, tool("tag", strict=True, tags=tags)]})
 
 
 def test_a_schema_that_is_not_strict_may_hold_keywords_that_are_not_enforced(model):

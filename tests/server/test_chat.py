@@ -134,7 +134,7 @@ def test_a_call_streams_in_parts_that_the_client_puts_together(server):
     with server.client.chat.completions.stream(**options) as stream:
         parts = [event.arguments_delta for event in stream if event.type.endswith("arguments.delta")]
         calls = stream.get_final_completion().choices[0].message.tool_calls
-    assert parts == ['{"ci', 'ty": "Par', 'is", "days": 30}', ALARM_ON[1]]
+    assert "".join(parts) == PARIS[1] + ALARM_ON[1]
     assert [(each.function.name, each.function.arguments) for each in calls] == [PARIS, ALARM_ON]
     assert len({each.id for each in calls}) == 2 and all(re.fullmatch(r"\w{9}", each.id) for each in calls)
 
