@@ -22,6 +22,7 @@ from fmha_serve.engine.graphs import cuda_recorder
 from fmha_serve.engine.loading import cached_layers, load_draft_model, weights_of
 from fmha_serve.engine.model_drafters import DraftTarget, Eagle
 from fmha_serve.engine.ngram import NGram
+from fmha_serve.engine.precompile import compile_jobs
 from fmha_serve.engine.runner import Runner
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable
@@ -74,8 +75,8 @@ def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttent
 
 
 def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Decoder]:
-    """The weights are read while the attention kernels are compiled and tested."""
-    with _stage("Building the attention routes", "lower --max_batch_size or --max_seq_len"):
+    """The weights are read and their kernels compiled while the attention kernels are compiled and tested."""
+    with _stage("Setting up the attention routes", "lower --max_batch_size or --max_seq_len"):
         attentions = [RoutedAttention(deployment.cache, deployment.limits)]
         if deployment.draft_config:
             cache = deployment.draft_cache or deployment.cache
@@ -86,8 +87,16 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
         weights_of(deployment, Role.TARGET) as weights,
         ThreadPoolExecutor(1, "weights") as pool,
     ):
-        context = copy_context()  # it holds the kernel source
-        reading = pool.submit(context.run, Decoder, deployment.model_config, weights)
+
+        def read_and_compile() -> Decoder:
+            model = Decoder(deployment.model_config, weights)
+            jobs = compile_jobs(model) if deployment.device.is_gpu else []
+            with ThreadPoolExecutor(thread_name_prefix="compile") as compilers:
+                for compiled in [compilers.submit(copy_context().run, job) for job in jobs]:
+                    compiled.result()
+            return model
+
+        reading = pool.submit(copy_context().run, read_and_compile)  # the context holds the kernel source
         for attention in attentions:
             attention.self_test()
         return attentions, calibrate(reading.result(), cached_layers(deployment, Role.TARGET))

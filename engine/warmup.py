@@ -15,8 +15,8 @@ from fmha_serve.engine.scheduler import Chunk, Step
 from fmha_serve.kvcache.allocator import PageLease
 from fmha_serve.selector.attention import RoutedAttention
 
-ROW_COUNTS = (1, 2, 16, 17, 32, 33, 64, 65, 128)
-"""Both ends of each range of rows for which a matrix product has a kernel of its own."""
+ROW_COUNTS = (1, 2, 16, 17, 32, 33, 64, 65, 128, 511, 512)
+"""Some from each range of rows for which a matrix product has a kernel of its own."""
 
 _GREEDY = SamplingParams(temperature=0)
 _SCORED = SamplingParams(temperature=0, prompt_logprobs=MAX_LOGPROBS)
@@ -39,13 +39,9 @@ class WarmUp:
 
     def largest_steps(self) -> Iterator[Step]:
         """The steps that need the most memory: the longest context, and the most requests."""
-        limits, context = self._limits, self._limits.max_seq_len
-        lengths = [min(left, context) for left in range(limits.max_tokens, 0, -context)][
-            : limits.max_requests
-        ]
-        yield Step([], [Chunk(self._stand_in(context), context - length, context) for length in lengths])
+        yield self._prefilling(self._limits.max_tokens, _GREEDY)
         # The rows of one pick are freed before the next, so the costliest sampling is needed only once.
-        yield from self._decoding([_COSTLIEST] * ROWS_PER_PICK + [_GREEDY] * limits.max_requests)
+        yield from self._decoding([_COSTLIEST] * ROWS_PER_PICK + [_GREEDY] * self._limits.max_requests)
 
     def steps_on_every_path(self) -> Iterator[Step]:
         """Short steps that reach each phase, alone and mixed, and each way of sampling."""
@@ -60,9 +56,14 @@ class WarmUp:
         for count in ROW_COUNTS:
             yield from self._decoding([_GREEDY] * count)
             # More rows than requests take a prompt, and more logits a prompt that is scored.
-            length = min(count, self._limits.max_tokens, self._limits.max_seq_len)
-            if length > self._limits.max_requests:
-                yield Step([], [Chunk(self._stand_in(length + 1, _SCORED), 0, length)])
+            if self._limits.max_requests < count <= self._limits.max_tokens:
+                yield self._prefilling(count, _SCORED, context=count)
+
+    def _prefilling(self, num_tokens: int, params: SamplingParams, context: int | None = None) -> Step:
+        """Chunks of that many tokens in all, each at the end of a context, by default the longest."""
+        end = min(context or self._limits.max_seq_len, self._limits.max_seq_len)
+        lengths = [min(left, end) for left in range(num_tokens, 0, -end)][: self._limits.max_requests]
+        return Step([], [Chunk(self._stand_in(end, params), end - length, end) for length in lengths])
 
     def _decoding(self, all_params: Sequence[SamplingParams]) -> Iterator[Step]:
         """Requests decode, and then verify a draft that continues from those picks."""

@@ -162,9 +162,9 @@ def test_a_missing_kernel_gives_a_command_that_warms_for_any_pool_scales_and_len
 
 
 def test_a_damaged_kernel_counts_as_missing(node, kernels):
-    (cubin,) = kernels.glob("triton/*/silu_and_mul_kernel.cubin")
+    (cubin,) = kernels.glob("triton/*/_silu_and_mul.cubin")
     cubin.write_bytes(cubin.read_bytes()[:100])
-    assert "lacks the Triton kernel silu_and_mul" in output_of(node.generate("--kernel_dir", kernels), 2)
+    assert "lacks the Triton kernel _silu_and_mul" in output_of(node.generate("--kernel_dir", kernels), 2)
 
 
 def test_a_folder_for_another_gpu_or_version_is_refused(node, kernels):
@@ -181,7 +181,7 @@ def test_a_folder_for_another_gpu_or_version_is_refused(node, kernels):
 
 def test_a_kernel_after_ready_is_a_fault_and_is_not_built_beside_a_folder(node, kernels):
     log = output_of(node.generate("--kernel_dir", kernels, STAND_IN_AFTER_READY="new_triton_kernel"), 2)
-    assert "ERROR Fault: the Triton kernel silu_and_mul_kernel was first needed after start-up" in log
+    assert "ERROR Fault: the Triton kernel _silu_and_mul was first needed after start-up" in log
     assert "Building the " not in log
 
 
@@ -190,7 +190,7 @@ def test_without_a_folder_servers_share_a_cache_and_report_a_late_kernel(node):
         plain = pool.submit(node.generate)
         late = pool.submit(node.generate, STAND_IN_AFTER_READY="new_triton_kernel")
     assert "Fault:" not in output_of(plain.result())
-    assert "ERROR Fault: the Triton kernel silu_and_mul_kernel" in output_of(late.result())
+    assert "ERROR Fault: the Triton kernel _silu_and_mul" in output_of(late.result())
     node.lose_compilers()
     assert_generated_without_building(node.generate())
 
