@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 
 import torch
 
@@ -45,7 +46,7 @@ def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) 
     # A first run is mostly compilation, and compilers release the interpreter lock.
     on_gpu = any(route.case.device.torch_name == "cuda" for route, _ in kernels)
     with ThreadPoolExecutor(None if on_gpu else 1) as pool:
-        runs = [pool.submit(copy_context().run, _run_probes, *pair, limits) for pair in kernels]
+        runs = [pool.submit(copy_context().run, partial(_run_probes, *pair, limits)) for pair in kernels]
     for (route, _), run in zip(kernels, runs, strict=True):
         with _noting_failure(route, faults):
             error = max(probe.error(out) for probe, out in run.result())

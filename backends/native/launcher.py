@@ -14,7 +14,7 @@ from fmha_serve.backends.native.kernels.many_rows import attend_many_rows
 from fmha_serve.backends.native.kernels.merge import merge_parts
 from fmha_serve.backends.native.kernels.steps import Geometry, Results
 from fmha_serve.backends.native.kernels.unpack import NVFP4_UNIT
-from fmha_serve.backends.native.plan import Launch, max_parts, max_plan_size, plan_batch
+from fmha_serve.backends.native.plan import Launch, Planner, max_parts, max_plan_size
 from fmha_serve.backends.native.schedule import Division
 from fmha_serve.backends.native.tiling import (
     MERGE_TILINGS,
@@ -48,6 +48,7 @@ class NativeKernel(Kernel):
         self._shared = None
         if sharing_rule(case):
             self._shared = _Pass(case, choose_tiling(replace(case, phase=Phase.PREFILL)), is_shared=True)
+        self._planner = Planner(layer.window)
         max_tokens = limits.tokens_in(case)
         plan_size = max_plan_size(*self._divisions, limits.max_rows(case), limits.max_pages(case.page_size))
         self._plan_buffer = torch.empty(plan_size, dtype=torch.int32, device=device)
@@ -65,7 +66,7 @@ class NativeKernel(Kernel):
         return self._own.division, self._shared.division if self._shared else None
 
     def plan(self, batch: Batch) -> None:
-        self._plan = plan_batch(batch, self._layer.window, *self._divisions)
+        self._plan = self._planner.plan(batch, *self._divisions)
         upload(self._plan.packed, self._plan_buffer)
 
     def run(

@@ -10,7 +10,7 @@ a pass's tables begin depends only on the number of rows that the kernel is give
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ ENTRY_FIELDS = 2
 SEGMENT_FIELDS = 9
 """See `steps.Segment`. `part` is -1 if there is no other, and the last `next` is a segment with no tokens."""
 
+_FIRST_POSITION, _END_KEY = 2, 5
+
 MERGE_FIELDS = 3
 """Token, its first part, and its number of parts."""
 
@@ -34,6 +36,14 @@ class Launch(NamedTuple):
     segments_at: int
 
 
+class _Growth(NamedTuple):
+    """For each segment of the own pass: where it lies in the array, its request, and whether it ends that."""
+
+    segments_at: Ints
+    requests: Ints
+    is_last: NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Plan:
     packed: Ints
@@ -42,6 +52,9 @@ class Plan:
     num_merges: int
     likely_parts: int
     """How many parts a split token has, or under a graph would have in a batch of equal lengths."""
+
+    growth: _Growth | None = field(compare=False)
+    """None unless each request is one block that starts at its first key."""
 
 
 class _Pass(NamedTuple):
@@ -78,6 +91,39 @@ def _pass_size(division: Division, entries: int, blocks: int) -> int:
     return entries * ENTRY_FIELDS + segments * SEGMENT_FIELDS
 
 
+class Planner:
+    """Plans step after step. A few requests that decode mostly stay within their last grain and page, and
+    then the last plan is changed in place. Planning anew would take a third of a small model's step."""
+
+    def __init__(self, window: int | None) -> None:
+        self._window = window
+        self._last: tuple[Batch, Plan, Division] | None = None
+
+    def plan(self, batch: Batch, own: Division, shared: Division | None) -> Plan:
+        """The plan that it gave before is no longer valid."""
+        plan = self._grown(batch, own) or plan_batch(batch, self._window, own, shared)
+        self._last = batch, plan, own
+        return plan
+
+    def _grown(self, batch: Batch, own: Division) -> Plan | None:
+        if self._last is None:
+            return None
+        last, plan, division = self._last
+        if plan.growth is None or division is not own or _outline(last, own) != _outline(batch, own):
+            return None
+        segments_at, requests, is_last = plan.growth
+        growth = (batch.kv_lens - last.kv_lens)[requests]
+        plan.packed[segments_at + _FIRST_POSITION] += growth
+        plan.packed[segments_at + _END_KEY] += growth * is_last
+        return plan
+
+
+def _outline(batch: Batch, division: Division) -> tuple[object, ...]:
+    """All that a plan depends on, but for where within its last grain each request ends."""
+    arrays = batch.query_lens, batch.page_counts, batch.page_ids, (batch.kv_lens - 1) // division.grain
+    return batch.graphed, batch.padded_step, batch.shared_runs is None, *(each.tobytes() for each in arrays)
+
+
 def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division | None) -> Plan:
     runs = batch.shared_runs if shared else None
     num_rows, first_row = batch.padded_step or (batch.num_tokens, 0)
@@ -100,7 +146,7 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
     pages_at = merges.size + sum(_pass_size(one.division, one.max_entries, one.max_blocks) for one in passes)
     packed = np.zeros(pages_at + len(batch.page_ids), np.int32)
     packed[: merges.size], packed[pages_at:] = merges.ravel(), batch.page_ids
-    launches, entries_at = [], merges.size
+    launches, entries_at, growth = [], merges.size, None
     for one, schedule, firsts in zip(passes, schedules, first_parts, strict=True):
         segments_at = entries_at + one.max_entries * ENTRY_FIELDS
         end = entries_at + _pass_size(one.division, one.max_entries, one.max_blocks)
@@ -109,13 +155,18 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
         ]
         entries[:, 0], entries[:, 1] = one.tokens + first_row, firsts
         table = packed[segments_at:end].reshape(-1, SEGMENT_FIELDS)
-        num_lists = _fill_segments(
+        num_lists, places = _fill_segments(
             table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
         )
         table[:, 0] += first_row
+        if runs is None and not window and len(one.requests) == batch.num_requests:
+            is_last = schedule.pieces == schedule.pieces_of_block[schedule.blocks] - 1
+            growth = _Growth(segments_at + places * SEGMENT_FIELDS, schedule.blocks, is_last)
         launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
         entries_at = end
-    return Plan(packed, launches[0], launches[1] if runs is not None else None, num_merges, likely_parts)
+    return Plan(
+        packed, launches[0], launches[1] if runs is not None else None, num_merges, likely_parts, growth
+    )
 
 
 def _number_parts(passes: Sequence[_Pass], schedules: Sequence[Schedule]) -> tuple[list[Ints], Ints]:
@@ -188,8 +239,8 @@ def _blocks_of(lengths: Ints, tokens_per_block: int) -> tuple[Ints, Ints, Ints]:
 
 def _fill_segments(
     table: Ints, one: _Pass, schedule: Schedule, is_split: NDArray[np.bool_], pages_at: Ints, graphed: bool
-) -> int:
-    """Writes the pass's linked lists, and gives how many there are."""
+) -> tuple[int, Ints]:
+    """Writes the pass's linked lists. Gives how many there are, and each segment's row of the table."""
     division, blocks = one.division, schedule.blocks
     leads = np.diff(schedule.lists, prepend=-1) > 0
     num_lists = division.max_programs // division.programs_per_list if graphed else int(leads.sum())
@@ -210,4 +261,4 @@ def _fill_segments(
         ),
         axis=1,
     )
-    return num_lists
+    return num_lists, places

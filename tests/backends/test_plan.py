@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmha_serve.backends.native.plan import max_parts, max_plan_size, plan_batch
+from fmha_serve.backends.native.plan import Planner, max_parts, max_plan_size, plan_batch
 from fmha_serve.backends.native.schedule import Division
 from fmha_serve.core.batch import Batch, PaddedStep
 from fmha_serve.core.case import Phase
@@ -119,6 +119,31 @@ def test_a_batch_anywhere_in_a_padded_step_has_the_launches_that_were_captured(r
     batch = replace(batch, padded_step=PaddedStep(64, first_row), **padding)
     plan = check(with_shared_runs(batch, SharingRule(2, PAGE, 0) if shares else None), None, *divisions)
     assert replace(plan, packed=None) == replace(plan_batch(captured, None, *divisions), packed=None)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(lengths, min_size=1, max_size=3),
+    st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3), max_size=12),
+    st.sampled_from([(1, DECODE), (4, SHARED), (7, SHARED), (3, PREFILL)]),
+    st.sampled_from([None, 40]),
+    st.sampled_from([None, 4]),
+)
+def test_a_plan_that_is_changed_in_place_equals_a_new_one(cached, growths, shape, window, pad_to):
+    planner, (new, division) = Planner(window), shape
+    for growth in [[0, 0, 0], *growths]:
+        cached = [length + more for length, more in zip(cached, growth, strict=False)]
+        batch = batch_of(Phase.VERIFY, [(length, new) for length in cached], pad_to=pad_to)
+        plan, expected = planner.plan(batch, division, None), plan_batch(batch, window, division, None)
+        assert replace(plan, packed=plan.packed.tolist()) == replace(
+            expected, packed=expected.packed.tolist()
+        )
+
+
+def test_a_decoding_request_is_planned_anew_once_a_page():
+    planner = Planner(None)
+    plans = [planner.plan(batch_of(Phase.DECODE, [(n, 1)]), DECODE, None) for n in range(320, 320 + 3 * PAGE)]
+    assert len(set(map(id, plans))) == 3
 
 
 def test_one_long_request_among_short_ones_is_shared_evenly():
