@@ -1,5 +1,6 @@
 """A model's chat template: conversations to prompts, and the markup that its replies will have."""
 
+import hashlib
 import inspect
 import json
 import re
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 Conversation = Sequence[Mapping[str, Any]]
+
+CALL_ID_LENGTH = 9
+"""Mistral's templates refuse any other."""
 
 # The first of these in a template says how its model writes calls. We cannot read `<function=`, which is XML.
 _TOOL_SIGNS = {
@@ -120,7 +124,19 @@ class ChatTemplate:
             plain.setdefault("reasoning_content", thought)
         if "tool_calls" in plain:
             plain["tool_calls"] = [_plain_call(call) for call in plain["tool_calls"]]
+        if self.tool_format and self.tool_format.opener == "[TOOL_CALLS]":
+            for call in plain.get("tool_calls", ()):
+                call["id"] = _short_id(call.get("id", ""))
+            if "tool_call_id" in plain:
+                plain["tool_call_id"] = _short_id(plain["tool_call_id"])
         return plain
+
+
+def _short_id(call_id: str) -> str:
+    """A conversation may have begun with another model, whose ids are longer."""
+    if len(call_id) == CALL_ID_LENGTH:
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:CALL_ID_LENGTH]
 
 
 def text_of(message: Mapping[str, Any]) -> str:

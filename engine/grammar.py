@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.engine.grammar_rules import GRAMMAR_FAILED, LIMITS, MAX_GRAMMAR_LENGTH, on_deep_stack, summary
-from fmha_serve.engine.text import load_codec, tokenizer_folder
+from fmha_serve.engine.text import has_vocabulary, load_codec, tokenizer_folder
 
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_LENGTH = 4 * MAX_GRAMMAR_LENGTH
@@ -154,7 +154,7 @@ def _load_tokenizer(settings: Settings, vocab_size: int, eos_ids: Collection[int
         # Read directly, since importing transformers would add seconds to the engine's start.
         parts = msgspec.json.decode(file.read_bytes(), type=dict[str, msgspec.Raw])
         description = msgspec.json.encode({**parts, "padding": None, "truncation": None}).decode()
-    elif codec := load_codec(settings):
+    elif has_vocabulary(file.parent) and (codec := load_codec(settings)):
         description = codec.to_json()
     else:
         raise ConfigError("the model has no tokenizer. Start it with one.")

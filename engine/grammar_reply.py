@@ -107,6 +107,7 @@ class _Writer:
     def _call_rule(self, markup: ToolFormat, name: str, function: Mapping[str, Any]) -> str:
         # Its own $id keeps a $ref pointing into the arguments' schema once that is nested.
         arguments = {"$id": "arguments", **(function.get("parameters") or _NO_ARGUMENTS)}
+        arguments.pop("$schema", None)  # Older drafts would pass over that $id.
         if "$ref" not in arguments:  # llguidance takes no other keyword beside a circular one.
             arguments["type"] = "object"
         lenient = not function.get("strict")

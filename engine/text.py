@@ -160,11 +160,15 @@ def tokenizer_folder(settings: Settings) -> Path:
     )
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in _VOCABULARY_FILES)
+
+
 def load_codec(settings: Settings) -> TextCodec | None:
     """None for a checkpoint that has no tokenizer, which then takes and gives only token ids."""
     name = settings.tokenizer or settings.model
     folder = tokenizer_folder(settings)
-    if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
+    if not has_vocabulary(folder):
         if settings.tokenizer:
             raise ConfigError(f"{name} has none of {', '.join(_VOCABULARY_FILES)}. Check --tokenizer.")
         logger.warning(

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from fmha_serve.engine.chat_template import CALL_ID_LENGTH
 from fmha_serve.engine.generation import CompletionOutput, Generation, Usage
 from fmha_serve.engine.intake import ChatGeneration
 from fmha_serve.engine.outputs import TokenLogprobs
@@ -22,9 +23,6 @@ Json = dict[str, Any]
 
 _LOWEST = -9999.0
 """OpenAI's stand-in for a logprob of minus infinity, which JSON lacks."""
-
-_CALL_ID_LENGTH = 9
-"""Mistral's templates refuse any other."""
 
 
 class Reply(ABC):
@@ -254,6 +252,6 @@ class ChatReply(Reply):
 def _call(part: CallPart) -> Json:
     if part.name is None:
         return {"index": part.index, "function": {"arguments": part.arguments}}
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
     function = {"name": part.name, "arguments": part.arguments}
     return {"index": part.index, "id": call_id, "type": "function", "function": function}

@@ -77,6 +77,17 @@ def test_a_template_without_tools_gets_them_in_a_role_that_it_knows(folder, comm
     assert prompt.startswith(f"{role}: You have") and json.dumps(TOOLS) in prompt and prompt.endswith("Hi\n")
 
 
+def test_mistral_gets_call_ids_of_nine_characters_that_still_pair_up(folder):
+    ids = "{% for message in messages %}{{ message.tool_call_id or message.tool_calls[0].id }} {% endfor %}"
+    messages = []
+    for call_id in ("call_1", "call_2", "abcDEF123"):
+        call = {"id": call_id, "function": {"name": "f", "arguments": "{}"}}
+        messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call_id}]
+    shown = codec_of(folder, "{# tools [TOOL_CALLS] #}" + ids).chat.render(messages).split()
+    assert shown[::2] == shown[1::2] and len(set(shown)) == 3 and shown[-1] == "abcDEF123"
+    assert all(len(each) == 9 for each in shown)
+
+
 WORDS = st.text("abé", min_size=1, max_size=3)
 
 

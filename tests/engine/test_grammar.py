@@ -296,6 +296,26 @@ def test_what_cannot_be_enforced_is_refused(model, params, words):
         model.intake().completion("a", SamplingParams(**params))
 
 
+@pytest.mark.parametrize("draft", ["04", "07"])
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_tools_references_hold_in_older_drafts_of_json_schema(model, draft, is_root):
+    pair = {"type": "array", "items": [{"type": "integer"}, {"type": "string"}]}
+    inner = {"type": "object", "properties": {"on": {"$ref": "#/definitions/switch"}, "pair": pair}}
+    parameters = {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "definitions": {"switch": {"type": "boolean"}, "inner": inner},
+        **({"$ref": "#/definitions/inner"} if is_root else inner),
+    }
+    function = {"name": "weather_alarm", "parameters": parameters, "strict": True}
+    generation = model.chat(options={"tools": [{"function": function}]})
+    for arguments, fits in (
+        ('{"on": true, "pair": [1, "a"]}', True),
+        ('{"on": 1}', False),
+        ('{"pair": [1, 1]}', False),
+    ):
+        assert model.accepts(generation, CALLS["qwen3"].replace("ARGUMENTS", arguments)) == fits
+
+
 def test_a_tool_is_refused_by_name_only_if_it_is_strict(model):
     tags = {"type": "array", "uniqueItems": True}
     model.chat(options={"tools": [ALARM, tool("tag", tags=tags)], "tool_choice": "required"})
