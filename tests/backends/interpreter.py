@@ -89,7 +89,9 @@ def _wait_group(outstanding):
 
 # An mbarrier's word holds how many arrivals end a phase, and above bit 16 how many there have been.
 def _init_barrier(barrier, count):
-    barrier.data[0] = count
+    with _barriers:
+        barrier.data[0] = count
+        _barriers.notify_all()
 
 
 def _arrive(barrier, count):
@@ -101,6 +103,8 @@ def _arrive(barrier, count):
 def _wait_for_phase(barrier, parity, pred=True):
     def has_ended():
         assert not _launch.failures, "another warpgroup failed"
+        if barrier.data[0] < 0:
+            return False  # not set up yet. A named barrier waits for that, and those are not modelled
         arrivals, per_phase = divmod(int(barrier.data[0]), 1 << 16)
         return arrivals // per_phase % 2 != _number(parity)
 

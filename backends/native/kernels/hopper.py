@@ -23,6 +23,8 @@ from fmha_serve.core import overlap
 
 GROUP_ROWS = gl.constexpr(64)
 SLOTS = gl.constexpr(2)
+RINGS_READY, FIRST_TURN = gl.constexpr(13), gl.constexpr(14)
+"""Named barriers. Each group has its own for its turns. Triton numbers those that it uses from 0."""
 
 
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
@@ -33,14 +35,14 @@ def attend_on_hopper(
     """STAGES is how many packed tiles the loader keeps in flight."""
     GROUPS: gl.constexpr = ROWS // GROUP_ROWS
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
-    rings = (_make_ring(DTYPE, GROUPS, TILE, G), _make_ring(DTYPE, GROUPS, TILE, G))
+    rings = (_make_ring(DTYPE, TILE, G), _make_ring(DTYPE, TILE, G))
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     overlap.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (load_tiles, (rings, keys, values, plan, G, STAGES)),
+                (_load, (rings, keys, values, plan, G, STAGES, GROUPS)),
                 (_multiply, (rings, work, G, 0, False)),
             ],
             [4],
@@ -51,7 +53,7 @@ def attend_on_hopper(
         REGISTERS: gl.constexpr = 224 if G.KEY_PAIRS == 1 else 216
         gl.warp_specialize(
             [
-                (load_tiles, (rings, keys, values, plan, G, STAGES)),
+                (_load, (rings, keys, values, plan, G, STAGES, GROUPS)),
                 (_multiply, (rings, work, G, 0, True)),
                 (_multiply, (rings, work, G, 1, True)),
             ],
@@ -61,15 +63,25 @@ def attend_on_hopper(
 
 
 @gluon.jit
-def _make_ring(DTYPE: gl.constexpr, GROUPS: gl.constexpr, TILE: gl.constexpr, G: gl.constexpr):
+def _make_ring(DTYPE: gl.constexpr, TILE: gl.constexpr, G: gl.constexpr):
     tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
-        mbarrier.init(filled.index(slot), count=128 if G.KEY_PAIRS == 1 else 1)
-        mbarrier.init(drained.index(slot), count=GROUPS)
     return Ring(tiles, filled, drained)
+
+
+@gluon.jit
+def _load(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr, GROUPS: gl.constexpr):
+    # Triton puts a barrier between these. Before `warp_specialize`, any barrier makes compute-sanitizer
+    # report a race in Triton's dispatch of the groups, so they are set up here and announced.
+    for slot in gl.static_range(SLOTS):
+        for side in gl.static_range(2):
+            # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
+            mbarrier.init(rings[side].filled.index(slot), count=128 if G.KEY_PAIRS == 1 else 1)
+            mbarrier.init(rings[side].drained.index(slot), count=GROUPS)
+    _arrive_at(RINGS_READY, 1 + GROUPS)
+    barrier()
+    load_tiles(rings, keys, values, plan, G, STAGES)
 
 
 @gluon.jit
@@ -84,12 +96,13 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
     q = gl.allocate_shared_memory(keys.tiles.dtype, [GROUP_ROWS, G.HEAD_DIM], keys.tiles.layout)
     no_logits = gl.zeros([GROUP_ROWS, TILE], gl.float32, LOGITS)
     if TURNS and GROUP == 1:
-        _pass_turn(GROUP)
+        _arrive_at(FIRST_TURN + 1 - GROUP, 2)
 
     segment = steps.first_segment(plan, G)
     overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
     queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
+    _wait_at(RINGS_READY, 3 if TURNS else 2)
     count = 0  # tiles taken from each ring so far
     logits = warpgroup_mma_wait(0, deps=[_start_segment(queries, q, keys, count, segment, no_logits, G)])
     while segment.num_tokens > 0:
@@ -106,12 +119,12 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
             k = _take(keys, count + 1).permute((1, 0))
             if TURNS:
-                _await_turn(GROUP)
+                _wait_at(FIRST_TURN + GROUP, 2)
             logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
             operand = _as_operand(pairs, q.dtype, WEIGHTS)
             acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
             if TURNS:
-                _pass_turn(GROUP)
+                _arrive_at(FIRST_TURN + 1 - GROUP, 2)
             logits = warpgroup_mma_wait(1, deps=[logits])
             _give_back(keys, count + 1)
             weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
@@ -177,14 +190,13 @@ def _give_back(ring, count):
 
 
 @gluon.jit
-def _await_turn(GROUP: gl.constexpr):
-    """Triton numbers its own barriers from 0, so the last two are free."""
-    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [14 + GROUP], gl.int32, False, 1)
+def _wait_at(BARRIER: gl.constexpr, GROUPS: gl.constexpr):
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,n,n", [BARRIER, 128 * GROUPS], gl.int32, False, 1)
 
 
 @gluon.jit
-def _pass_turn(GROUP: gl.constexpr):
-    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [15 - GROUP], gl.int32, False, 1)
+def _arrive_at(BARRIER: gl.constexpr, GROUPS: gl.constexpr):
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,n,n", [BARRIER, 128 * GROUPS], gl.int32, False, 1)
 
 
 @gluon.jit
