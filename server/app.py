@@ -11,7 +11,7 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.engine.intake import Intake
 from fmha_serve.server.dispatcher import Dispatcher
 from fmha_serve.server.errors import handle_errors
-from fmha_serve.server.guards import LimitBody, RequireKey
+from fmha_serve.server.guards import LimitBody, RequireKey, StartInTurn
 from fmha_serve.server.openai_routes import generation_routes
 
 
@@ -20,6 +20,7 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     app = FastAPI(title="fmha-serve", version=__version__, docs_url=None, redoc_url=None)
     handle_errors(app)
     app.add_middleware(LimitBody)
+    app.add_middleware(StartInTurn)
     if keys := [key for key in (settings.api_key, *settings.api_keys) if key is not None]:
         app.add_middleware(RequireKey, [key.get_secret_value().strip().encode() for key in keys])
 

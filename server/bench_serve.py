@@ -138,8 +138,10 @@ class Client:
         watcher = asyncio.create_task(_note_lags(lags_s))
         started_s = time.perf_counter()
         async with asyncio.TaskGroup() as senders:
-            for _ in range(min(concurrency or len(requests), len(requests))):
+            for count in range(1, min(concurrency or len(requests), len(requests)) + 1):
                 senders.create_task(send_in_turn())
+                if count.bit_count() == 1:
+                    await asyncio.sleep(0)  # or the first request would leave only once all were ready to
         watcher.cancel()
         return timings
 

@@ -1,4 +1,4 @@
-"""Checks that come before a route sees the request: the API key, its size, and its time to arrive."""
+"""What a request passes before a route sees it: the API key, limits on its size and time, and its turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ ARRIVAL_TIMEOUT_S = 300
 """For a whole request, from its first byte or the opening of its connection."""
 
 _BYTES_PER_VALUE = 64
+_STARTS_PER_TURN = 4
 
 KEY_NUMBER = "fmha_serve.key_number"
 """In a request's scope: which of the API keys it came with."""
@@ -118,3 +119,20 @@ class LimitBody:
             await self.app(scope, receive_within_limits, send)
         finally:
             self._held_bytes -= own_held_bytes
+
+
+@dataclass(frozen=True)
+class StartInTurn:
+    """Lets a few posts start in each turn of the event loop.
+
+    Otherwise a whole burst is parsed in one long turn, before any of it reaches the engine.
+    """
+
+    app: ASGIApp
+    _places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_PER_TURN))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":
+            async with self._places:
+                await asyncio.sleep(0)
+        await self.app(scope, receive, send)
