@@ -53,6 +53,9 @@ class SharedMemory:
     def reshape(self, shape):
         return SharedMemory(self.data.reshape([int(size) for size in shape]), self.dtype)
 
+    def slice(self, start, length):
+        return SharedMemory(self.data[_number(start) :][: _number(length)], self.dtype)
+
     def permute(self, order):
         return SharedMemory(self.data.transpose(order), self.dtype)
 

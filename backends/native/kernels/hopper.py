@@ -82,6 +82,7 @@ def _load(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr, GROU
     _arrive_at(RINGS_READY, 1 + GROUPS)
     barrier()
     load_tiles(rings, keys, values, plan, G, STAGES)
+    _leave()
 
 
 @gluon.jit
@@ -153,6 +154,14 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         steps.store_outputs(outputs, results, _whole_rows(segment, rows, G), dims, G)
         logits = warpgroup_mma_wait(0, deps=[logits])
         segment = following
+    _leave()
+
+
+@gluon.jit
+def _leave():
+    """Nothing follows the groups' work, so each ends by itself. Otherwise they would meet, trade registers
+    again and go through Triton's dispatch once more, only to be told to end."""
+    gl.inline_asm_elementwise("exit;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
