@@ -28,6 +28,8 @@ GRAPH_TOKEN_COUNTS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 1536,
 LAUNCH_BOUND_PRODUCTS = 1e11
 """Tokens times a layer's weights. Above this, a GPU takes longer over a layer than Python to launch it."""
 
+COMPUTE_BOUND_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -54,11 +56,20 @@ class Deployment:
     @property
     def graph_token_counts(self) -> tuple[int, ...]:
         """What a step with a prefill is padded to. Beyond these, padding would cost more than launches do."""
+        most = min(max(self._launch_bound_tokens, 128), self.limits.max_tokens)
+        return tuple(count for count in GRAPH_TOKEN_COUNTS if count <= most and self.graph_batch_sizes)
+
+    @property
+    def efficient_step_tokens(self) -> int:
+        """From here on, a larger step computes a token hardly any cheaper."""
+        return max(self._launch_bound_tokens, COMPUTE_BOUND_TOKENS)
+
+    @property
+    def _launch_bound_tokens(self) -> int:
         model = self.model_config
         heads = model.num_attention_heads + model.num_key_value_heads
         layer_weights = model.hidden_size * (2 * heads * model.head_dim + 3 * model.intermediate_size)
-        most = min(max(LAUNCH_BOUND_PRODUCTS / layer_weights, 128), self.limits.max_tokens)
-        return tuple(count for count in GRAPH_TOKEN_COUNTS if count <= most and self.graph_batch_sizes)
+        return int(LAUNCH_BOUND_PRODUCTS / layer_weights)
 
     @property
     def draft_len(self) -> int:

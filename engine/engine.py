@@ -46,7 +46,13 @@ class Engine:
         self._deployment = deployment
         self._overlaps = not settings.disable_overlap_scheduler
         max_drafts = settings.speculative_config.max_concurrency if settings.speculative_config else None
-        self._scheduler = Scheduler(deployment.cache.allocator, limits, deployment.draft_len, max_drafts)
+        self._scheduler = Scheduler(
+            deployment.cache.allocator,
+            limits,
+            deployment.draft_len,
+            max_drafts,
+            deployment.efficient_step_tokens,
+        )
         self._in_flight: Results | None = None
 
     def add(

@@ -20,6 +20,9 @@ LOOKAHEAD_TOKENS = 256
 LOOKAHEAD_SHARE = 1 / 8
 """Or by this share of their length, if that is more: the longer it is, the more a preemption wastes."""
 
+PACE_GRAIN = 256
+"""A paced step's tokens are a multiple of this, which fills the tiles of its matrix products."""
+
 
 class Chunk(NamedTuple):
     request: Request
@@ -45,9 +48,16 @@ class Step(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, allocator: PageAllocator, limits: BatchLimits, draft_len: int = 0, max_drafts: int | None = None
+        self,
+        allocator: PageAllocator,
+        limits: BatchLimits,
+        draft_len: int = 0,
+        max_drafts: int | None = None,
+        efficient_tokens: int | None = None,
     ) -> None:
-        """A step with more decodes than `max_drafts` has no draft."""
+        """A step with more decodes than `max_drafts` has no draft. One of `efficient_tokens` tokens
+        computes each about as cheaply as the largest step does."""
+        self._efficient_tokens = efficient_tokens or limits.max_tokens
         self._allocator = allocator
         self._limits = limits
         self._draft_len = draft_len
@@ -62,7 +72,8 @@ class Scheduler:
         self._allocator.clear()
         self.requests: dict[int, Request] = {}
         self._compiling: dict[Request, None] = {}  # they join the queue once their grammar is ready
-        self._waiting: OrderedDict[Request, None] = OrderedDict()  # oldest first
+        self._waiting: OrderedDict[Request, int] = OrderedDict()  # oldest first, each with its length
+        self._num_waiting_tokens = 0
         self._running: dict[Request, None] = {}  # oldest first, and all older than those that wait
         self._refused: Request | None = None  # it did not fit, and no page has come back since
 
@@ -83,7 +94,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queues a request. Its `max_len` must fit in the pool."""
         self.requests[request.id] = request
-        (self._compiling if request.guide else self._waiting)[request] = None
+        if request.guide:
+            self._compiling[request] = None
+        else:
+            self._queue(request)
 
     def queue_compiled(self) -> list[StepOutput]:
         """Queues the requests whose grammar has become ready. Gives the ends of those that failed."""
@@ -91,7 +105,7 @@ class Scheduler:
         for request in list(self._compiling):
             if request.guide and request.guide.is_ready:
                 del self._compiling[request]
-                self._waiting[request] = None
+                self._queue(request)
                 if request.guide.error:
                     failures.append(self.fail(request, request.guide.error))
         return failures
@@ -101,7 +115,7 @@ class Scheduler:
         request.has_ended = True
         del self.requests[request.id]
         self._compiling.pop(request, None)
-        self._waiting.pop(request, None)
+        self._num_waiting_tokens -= self._waiting.pop(request, 0)
         if request in self._running:
             self._stop_running(request)
 
@@ -117,7 +131,7 @@ class Scheduler:
         decodes = self._schedule_decodes()
         may_draft = 0 < len(decodes) <= self._max_drafts and self._make_room_for_drafts(decodes)
         chunks = self._schedule_chunks(
-            self._limits.max_tokens - len(decodes) * (1 + may_draft * self._draft_len),
+            self._prefill_budget(len(decodes) * (1 + may_draft * self._draft_len)),
             # Besides the lack of room: the newest token of a request just preempted is still in flight.
             may_admit=self._counts["num_preemptions"] == preemptions_before,
         )
@@ -197,6 +211,20 @@ class Scheduler:
             for each in decodes
         )
 
+    def _prefill_budget(self, num_decode_tokens: int) -> int:
+        """When the queue does not fit the cache, prompts are taken in only as fast as requests will leave it.
+
+        Filling the cache at once would make them start and end in waves, with long runs of steps that
+        read all weights for a few decodes. Paced, those steps carry prompts too.
+        """
+        most, pool = self._limits.max_tokens, self._allocator
+        if num_decode_tokens and self._num_waiting_tokens > pool.num_free_pages * pool.page_size:
+            first = next(iter(self._waiting))
+            pace = pool.num_pages * pool.page_size // max(1, first.max_len - len(first.tokens))
+            paced = max(self._efficient_tokens, num_decode_tokens + max(pace, PACE_GRAIN))
+            most = min(most, -(-paced // PACE_GRAIN) * PACE_GRAIN)
+        return most - num_decode_tokens
+
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
         chunks = []
         newest = next(reversed(self._running), None)
@@ -233,7 +261,7 @@ class Scheduler:
             self._counts["num_cached_tokens"] += num_cached
         request.num_computed = num_cached
         request.prefill_len = len(request.tokens)
-        del self._waiting[request]
+        self._num_waiting_tokens -= self._waiting.pop(request)
         self._running[request] = None
         return True
 
@@ -253,9 +281,13 @@ class Scheduler:
         # within one step: a layer writes the keys of the whole step before it attends.
         self._allocator.publish(request.lease, request.tokens, request.num_computed)
 
+    def _queue(self, request: Request) -> None:
+        self._waiting[request] = len(request.tokens)
+        self._num_waiting_tokens += len(request.tokens)
+
     def _preempt(self, request: Request) -> None:
         self._stop_running(request)
-        self._waiting[request] = None
+        self._queue(request)
         self._waiting.move_to_end(request, last=False)
         self._counts["num_preemptions"] += 1
 

@@ -16,9 +16,10 @@ H100_TOKENS = 407_000  # Qwen3-8B in BF16
 WORKLOADS = [(256, 0, K, 256), (128, 0, 4 * K, 256), (40, 0, 16 * K, K), (128, 16 * K, 256, 256)]
 
 
-def submitted(count, shared_len, own_len, output_len, cache_tokens, max_requests=2048):
+def submitted(count, shared_len, own_len, output_len, cache_tokens, max_requests=2048, efficient_tokens=K):
     allocator = PageAllocator(cache_tokens // PAGE, PAGE)
-    scheduler, rng = Scheduler(allocator, BatchLimits(max_requests, 8192, 40 * K)), Random(0)
+    limits, rng = BatchLimits(max_requests, 8192, 40 * K), Random(0)
+    scheduler = Scheduler(allocator, limits, efficient_tokens=efficient_tokens)
     shared = rng.randbytes(4 * shared_len)
     for number in range(count):
         tokens = array("i", shared + rng.randbytes(4 * own_len))
@@ -40,10 +41,10 @@ def steps(scheduler):
         yield step, scheduled - started, time.thread_time() - scheduled
 
 
-def finished(workload):
+def finished(workload, efficient_tokens=K):
     """Its statistics, and the tokens that it would compute with a cache of any size."""
     count, shared_len, own_len, output_len = workload
-    scheduler = submitted(*workload, H100_TOKENS)
+    scheduler = submitted(*workload, H100_TOKENS, efficient_tokens=efficient_tokens)
     for _ in steps(scheduler):
         pass
     return scheduler.stats, shared_len + count * (own_len + output_len - 1)

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from array import array
 from collections import Counter
+from itertools import islice
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +16,7 @@ from fmha_serve.engine import scheduler as scheduling
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.kvcache.allocator import PageAllocator
-from tests.engine.scheduler_costs import finished
+from tests.engine.scheduler_costs import H100_TOKENS, finished, steps, submitted
 
 PAGE = 4
 STOP = 0
@@ -32,9 +34,9 @@ def expected_tokens(prompt, max_len):
 
 
 class Simulation:
-    def __init__(self, num_pages, limits, overlap=True, reuse=True):
+    def __init__(self, num_pages, limits, overlap=True, reuse=True, efficient_tokens=None):
         self.allocator = PageAllocator(num_pages, PAGE, reuse=reuse)
-        self.scheduler = scheduling.Scheduler(self.allocator, limits)
+        self.scheduler = scheduling.Scheduler(self.allocator, limits, efficient_tokens=efficient_tokens)
         self.limits, self.overlap = limits, overlap
         self.slots, self.newest, self.in_flight, self.first_served = {}, {}, [], []
 
@@ -112,13 +114,14 @@ arrivals = st.tuples(
     st.sampled_from([0, 3, 256]),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([None, 1]),
 )
 def test_every_request_ends_with_the_right_tokens_and_every_page_comes_back(
-    arrivals, num_pages, max_requests, max_tokens, lookahead, overlap, reuse
+    arrivals, num_pages, max_requests, max_tokens, lookahead, overlap, reuse, efficient_tokens
 ):
     limits = BatchLimits(max_requests, max_tokens, num_pages * PAGE)
-    simulation, expected = Simulation(num_pages, limits, overlap, reuse), {}
-    with patch.multiple(scheduling, LOOKAHEAD_TOKENS=lookahead, LOOKAHEAD_SHARE=0):
+    simulation, expected = Simulation(num_pages, limits, overlap, reuse, efficient_tokens), {}
+    with patch.multiple(scheduling, LOOKAHEAD_TOKENS=lookahead, LOOKAHEAD_SHARE=0, PACE_GRAIN=2):
         for request_id, (shared, tail, max_new, pause, victim) in enumerate(arrivals):
             prompt = [*range(1, shared + 1), *tail]
             max_len = min(len(prompt) + max_new, limits.max_seq_len)
@@ -134,6 +137,18 @@ def test_every_request_ends_with_the_right_tokens_and_every_page_comes_back(
     assert simulation.first_served == sorted(simulation.first_served)
 
 
+@pytest.mark.parametrize(
+    ("count", "output_len", "largest"),
+    [(128, 256, 1792), (128, 2048, 1024), (128, 8, 8192), (64, 256, 8192)],  # the last fits the cache
+)
+def test_a_queue_that_overflows_the_cache_is_taken_in_as_fast_as_it_leaves(count, output_len, largest):
+    scheduler = submitted(count, 0, 4096, output_len, H100_TOKENS)
+    early = [step for step, *_ in islice(steps(scheduler), 1, 20)]
+    assert {len(step.decodes) + sum(end - start for _, start, end in step.chunks) for step in early} == {
+        largest
+    }
+
+
 def test_admission_leaves_room_to_grow_so_a_crowd_is_not_preempted():
     simulation = Simulation(40, BatchLimits(64, 64, 160), reuse=False)
     for request_id in range(30):
@@ -145,9 +160,12 @@ def test_admission_leaves_room_to_grow_so_a_crowd_is_not_preempted():
 
 
 def test_long_requests_that_overflow_the_cache_compute_nothing_twice():
-    stats, needed = finished((40, 0, 16384, 1024))
+    stats, needed = finished((40, 0, 16384, 1024), efficient_tokens=None)
     assert (stats.num_computed_tokens, stats.num_preemptions) == (needed, 0)
     assert stats.num_steps < 2.1 * 1024  # two waves
+    paced, _ = finished((40, 0, 16384, 1024))
+    assert (paced.num_computed_tokens, paced.num_preemptions) == (needed, 0)
+    assert paced.num_steps - paced.num_mixed_steps < 0.9 * (stats.num_steps - stats.num_mixed_steps)
 
 
 def test_a_request_that_does_not_fit_is_tried_again_only_when_pages_come_back():
