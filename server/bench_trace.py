@@ -48,8 +48,7 @@ class Tracer:
         self._stride = math.ceil(_expected_steps(workload, llm.deployment.limits.max_tokens) / SAMPLED_STEPS)
         self._profiler: profile | None = None
         self._num_steps = self._num_sampled_steps = 0
-        self._ns_by_name: Counter[str] = Counter()
-        self._calls: Counter[str] = Counter()
+        self._windows: list[profile] = []  # read only after the run, which must not wait for that
 
     def __enter__(self) -> Self:
         return self
@@ -72,35 +71,40 @@ class Tracer:
     def summary(self) -> dict[str, Any]:
         """Times and calls are the mean of the sampled steps."""
         steps = self._num_sampled_steps
+        ns_by_name: Counter[str] = Counter()
+        calls: Counter[str] = Counter()
+        for window in self._windows:
+            for name, ns in share_out(self._spans(window)):
+                ns_by_name[name] += ns
+                calls[name] += 1
         kernels = [
             {
                 "name": name,
                 "group": group_of(name),
                 "ms": ns / 1e6 / steps,
-                "calls": self._calls[name] / steps,
+                "calls": calls[name] / steps,
             }
-            for name, ns in self._ns_by_name.most_common()
+            for name, ns in ns_by_name.most_common()
         ]
         groups = dict.fromkeys([*GROUPS, OTHER, IDLE], 0.0)
-        for name, ns in self._ns_by_name.items():
+        for name, ns in ns_by_name.items():
             groups[group_of(name)] += ns / 1e6 / steps
         return {"steps": self._num_steps, "sampled_steps": steps, "groups_ms": groups, "kernels": kernels}
 
     def _close_window(self) -> None:
-        if self._profiler is None:
-            return
-        profiler, self._profiler = self._profiler, None
-        profiler.__exit__(None, None, None)
-        assert profiler.kineto_results is not None
+        if self._profiler is not None:
+            self._profiler.__exit__(None, None, None)
+            self._windows.append(self._profiler)
+            self._profiler = None
+
+    def _spans(self, window: profile) -> list[Span]:
+        assert window.kineto_results is not None
         device = "CUDA" if self._is_gpu else "CPU"
-        spans = [
+        return [
             Span(event.start_ns(), event.end_ns(), event.name())
-            for event in profiler.kineto_results.events()
+            for event in window.kineto_results.events()
             if event.device_type().name == device
         ]
-        for name, ns in share_out(spans):
-            self._ns_by_name[name] += ns
-            self._calls[name] += 1
 
 
 def _expected_steps(workload: Workload, tokens_per_step: int) -> float:
