@@ -7,6 +7,7 @@ deadline. Here a module is built in a private folder, and then published.
 import os
 import shutil
 import tempfile
+import threading
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +20,9 @@ from fmha_serve.engine.kernel_source import IN_USE, KernelSource
 from fmha_serve.selector.chain import VARIABLE
 
 WORKSPACE_VARIABLE = "FLASHINFER_WORKSPACE_BASE"
+
+_ONE_MODULE_AT_A_TIME = threading.RLock()
+"""The self-test has a thread for each route, and a build moves FlashInfer's folder for the whole process."""
 
 
 @cache
@@ -74,10 +78,11 @@ def _load_module(source: KernelSource, spec: Any) -> Any:
         source.admit(description, is_built=True)
         source.folder.publish(entry, {filename: spec.aot_path.read_bytes()})
         return prebuilt
-    is_built = source.folder.find(entry) is not None
-    source.admit(description, is_built=is_built)
-    if not is_built:
-        source.folder.publish(entry, {filename: _build(spec)})
+    with _ONE_MODULE_AT_A_TIME:
+        is_built = source.folder.find(entry) is not None
+        source.admit(description, is_built=is_built)
+        if not is_built:
+            source.folder.publish(entry, {filename: _build(spec)})
     library = source.folder.path / entry / filename
     # FlashInfer opens these paths again, to hand the loaded library its cubins.
     spec.get_library_paths = lambda: (library,)
