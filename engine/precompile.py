@@ -1,7 +1,7 @@
 """Jobs that make Triton compile the decoder's and the sampler's kernels, each for a thread of its own.
 
-The compiler releases the GIL, so they overlap with the test of the attention routes. They only save
-time: the warm-up would reach every one of these kernels.
+The compiler releases the GIL, so they overlap with the test of the attention routes. All but the grammars'
+mask only save time, since the warm-up would reach their kernels.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,7 @@ def compile_jobs(model: Decoder) -> list[Callable[[], None]]:
     return [
         *(partial(job, model, count) for job in (_run_attention_products, _run_mlp) for count in ROW_COUNTS),
         *(partial(_draw, model, dtype) for dtype in {model.embedding.dtype, torch.float32}),
+        partial(_mask, model),
     ]
 
 
@@ -44,3 +45,11 @@ def _draw(model: Decoder, dtype: torch.dtype) -> None:
     tokens = draw(logits, [SamplingParams()], [0], [0])
     if dtype == model.embedding.dtype:  # FP32 is for edited logits, which are never reported
         report_logprobs(logits, tokens, 1)
+
+
+def _mask(model: Decoder) -> None:
+    """The warm-up masks only if there is a tokenizer, which `warm` may lack where the server has one."""
+    from fmha_serve.engine.grammar_kernel import forbid_tokens  # a CPU install has no Triton
+
+    logits = torch.zeros(1, model.config.vocab_size, dtype=torch.float32, device=model.device)
+    forbid_tokens(logits, torch.zeros(logits.shape[1] + 2, dtype=torch.int32, device=model.device), 1)

@@ -45,7 +45,9 @@ class QualityMeter:
             attention = RoutedAttention(deployment.cache, deployment.limits)
             attention.self_test()
             model = load_model(deployment)
-            hidden = torch.cat(list(self._hidden_states(model, attention, deployment)))
+            return self._compare(model, torch.cat(list(self._hidden_states(model, attention, deployment))))
+
+    def _compare(self, model: Decoder, hidden: torch.Tensor) -> Quality:
         if self._reference is None:
             self._reference = hidden
         targets = torch.tensor([token for window in self._windows for token in window[1:]])

@@ -53,8 +53,12 @@ class WarmUp:
 
     def steps_of_every_size(self) -> Iterator[Step]:
         """They take the layers and the logits through `ROW_COUNTS`, as far as the limits let a real step."""
+        verifying = (-(-count // (1 + self._draft_len)) for count in ROW_COUNTS)
+        for num_requests in sorted(
+            {min(each, self._limits.max_requests) for each in (*ROW_COUNTS, *verifying)}
+        ):
+            yield from self._decoding([_GREEDY] * num_requests)
         for count in ROW_COUNTS:
-            yield from self._decoding([_GREEDY] * count)
             # More rows than requests take a prompt, and more logits a prompt that is scored.
             if self._limits.max_requests < count <= self._limits.max_tokens:
                 yield self._prefilling(count, _SCORED, context=count)
@@ -83,7 +87,8 @@ class WarmUp:
 
     def _stand_in(self, length: int, params: SamplingParams = _GREEDY) -> Request:
         pages = array("i", [NULL_PAGE]) * -(-(length + self._draft_len) // self._page_size)
-        lease, tokens = PageLease(b"", pages=pages), array("i", [0]) * length
+        has_next = params.prompt_logprobs is not None  # as mid-prompt, so that the last row is scored too
+        lease, tokens = PageLease(b"", pages=pages), array("i", [0]) * (length + has_next)
         return Request(0, tokens, params, length + 1, frozenset({0}), lease, None, length, length)
 
 

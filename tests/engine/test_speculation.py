@@ -1,13 +1,17 @@
 """Whatever the drafter, the output is that of plain decoding."""
 
 import math
+from bisect import bisect
 from collections import Counter
 
 import pytest
 import torch
 
+from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.engine import model_drafters, sampler
+from fmha_serve.engine.warmup import WarmUp
+from fmha_serve.models.linear import PlainLinear
 from tests.engine.drafting import DRAFT_LEN, KINDS, save_blurred_copy, speculation, watch_drafts
 from tests.engine.driving import (
     MIXED_PARAMS,
@@ -207,3 +211,33 @@ def test_drafters_run_on_random_weights_and_quantized_caches(folder, drafters, k
 def test_a_drafter_that_does_not_suit_the_target_is_refused(folder, drafters, kind, keys, message):
     with pytest.raises(ConfigError, match=message):
         start_engine(folder, speculative_config=drafters[kind][0] | keys)
+
+
+@pytest.mark.parametrize(
+    ("kind", "draft_len", "max_requests", "max_tokens"),
+    [("NGram", 1, 4, 33), ("Draft_Target", 7, 16, 128), ("Eagle3", 7, 16, 128), ("Eagle3", 2, 40, 70)],
+)
+def test_the_warm_up_reaches_each_size_of_each_product(
+    folder, drafters, monkeypatch, kind, draft_len, max_requests, max_tokens
+):
+    """On a GPU, each range of rows has a kernel of its own, which must not be built after ready."""
+    config = drafters[kind][0] | {"max_draft_len": draft_len}
+    keys = {"max_batch_size": max_requests, "max_num_tokens": max_tokens}
+    engine, reached = start_engine(folder, speculative_config=config, **keys), set()
+
+    def noting(product):
+        def run(linear, *tensors):
+            reached.add((linear, bisect([2, 33, 65], len(tensors[0]))))
+            return product(linear, *tensors)
+
+        return run
+
+    for name in ("__call__", "add_to"):
+        monkeypatch.setattr(PlainLinear, name, noting(getattr(PlainLinear, name)))
+    for step in WarmUp(BatchLimits(max_requests, max_tokens, 512), 16, draft_len).steps_of_every_size():
+        list(engine._runner.sample(engine._runner.forward(step)).wait())
+    warmed = reached.copy()
+    generate(engine, random_prompts(*[2] * max_requests), [greedy(2 + n) for n in range(max_requests)])
+    for prompt in random_prompts(1, 20, 50, 100):
+        generate(engine, [prompt], greedy(2, prompt_logprobs=0))
+    assert reached == warmed

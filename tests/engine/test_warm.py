@@ -161,6 +161,10 @@ def test_a_missing_kernel_gives_a_command_that_warms_for_any_pool_scales_and_len
     assert_generated_without_building(node.generate(*flags, STAND_IN_PROMPTS="1 700 20000"))
 
 
+def test_a_folder_warmed_without_the_tokenizer_holds_the_grammars_kernel(warmed):
+    assert len(list(warmed.glob("triton/*/_forbid.cubin"))) == 1
+
+
 def test_a_damaged_kernel_counts_as_missing(node, kernels):
     (cubin,) = kernels.glob("triton/*/_silu_and_mul.cubin")
     cubin.write_bytes(cubin.read_bytes()[:100])
