@@ -46,10 +46,11 @@ class Eagle3(Llama):
 
         `producers` overrules the checkpoint, and names each tap by the layer that gives it.
         """
-        stated = self.eagle_aux_hidden_state_layer_ids
+        # Drafters are trained on taps in the order of the layers, and trtllm-serve takes them as a set.
+        stated = tuple(sorted(self.eagle_aux_hidden_state_layer_ids))
         # Most checkpoints name the producers too. One that names a layer past the last cannot mean that.
         if not producers and num_target_layers in stated:
             return stated
         if producers or stated:
-            return tuple(layer + 1 for layer in producers or stated)
+            return tuple(layer + 1 for layer in sorted(producers or stated))
         return 2, num_target_layers // 2, num_target_layers - 3

@@ -39,7 +39,7 @@ def start_with(folder, drafter, cache=None, **keys):
         (DEFAULT_TAPS, {}, {}),
         (DEFAULT_TAPS, {"head_ids": SOME_IDS, "own_embedding": True, "norm_before_residual": True}, {}),
         (DEFAULT_TAPS, {"prefix": "layers.0", "fc_norm": True, "norm_output": True}, {}),
-        ((1, 3, 7), {"norm_before_fc": True}, {"eagle_config": {IDS: [0, 2, 6]}}),
+        ((1, 3, 7), {"norm_before_fc": True}, {"eagle_config": {IDS: [6, 0, 2]}}),
         ((3, 8), {}, {IDS: [3, 8]}),
     ],
 )
@@ -60,6 +60,14 @@ def test_drafts_and_their_logits_are_those_of_the_plain_statement(
         assert draft == expected_draft
         kept = logits[logits.isfinite()].view(DRAFT_LEN, -1)
         torch.testing.assert_close(kept, expected_logits, atol=2e-4, rtol=0)
+
+
+def test_layers_named_in_any_order_are_read_in_rising_order(folder, target, tmp_path):
+    eagle = Reference(target, DEFAULT_TAPS)
+    engine = start_with(folder, eagle.save(tmp_path), eagle3_layers_to_capture=[4, 1, 3])
+    seen = watch_drafts(engine)
+    generate(engine, random_prompts(9), greedy(4))
+    assert seen and all(draft == eagle.draft(history, DRAFT_LEN)[0] for history, draft in seen)
 
 
 def test_ids_in_place_of_offsets_are_refused(folder, target, tmp_path):
