@@ -1,6 +1,7 @@
 """The nested blocks of the settings, under trtllm-serve's names."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -98,6 +99,23 @@ class SpeculativeConfig(Block):
     """The target's layers whose outputs Eagle3 reads, -1 being the embedding. It overrules the checkpoint."""
 
     max_matching_ngram_size: int = Field(default=2, ge=1, le=MAX_NGRAM_SIZE)
+
+    @field_validator("speculative_model", mode="before")
+    @classmethod
+    def _may_be_a_path(cls, name: object) -> object:
+        return str(name) if isinstance(name, Path) else name
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """Those that were set, but belong to another `decoding_type`."""
+        applies = {
+            "speculative_model": self.has_draft_model,
+            "eagle3_one_model": self.is_eagle or self.decoding_type == "mtp",
+            "eagle3_layers_to_capture": self.is_eagle,
+            "max_matching_ngram_size": self.decoding_type == "ngram",
+        }
+        stated = self.model_dump(exclude_unset=True, exclude_none=True)
+        return [key for key in stated if not applies.get(key, True)]
 
     @property
     def is_eagle(self) -> bool:

@@ -62,7 +62,8 @@ KEYS: dict[str, Key] = {
         use_kv_cache_manager_v2
     """, "kv_cache_config."),
     **_ignored("""
-        advanced_sampling_mode draft_len_schedule relaxed_delta relaxed_topk use_mtp_vanilla
+        advanced_sampling_mode draft_len_schedule is_keep_all is_public_pool is_use_oldest relaxed_delta
+        relaxed_topk use_mtp_vanilla
     """, "speculative_config."),
     **_ignored("fuse_qkv_index_projection", "sparse_attention_config."),
     **_ignored("backend load_balancer max_num_tokens use_low_precision_moe_combine", "moe_config."),

@@ -114,7 +114,8 @@ class Settings(Block):
             faults.append(explain(error, secrets=("api_key", "api_keys")))
         if faults:
             raise ConfigError("\n".join(faults))
-        settings._ignored_keys = sorted_keys.ignored
+        idle = settings.speculative_config.idle_keys if settings.speculative_config else []
+        settings._ignored_keys = (*sorted_keys.ignored, *(f"speculative_config.{key}" for key in idle))
         settings._unserved_keys = sorted_keys.unserved
         return settings
 

@@ -40,8 +40,13 @@ def unserved_speculation(settings: Settings, model: ModelConfig, draft: ModelCon
     assert speculation is not None
     if speculation.decoding_type == "mtp":
         yield "speculative decoding by MTP (NGram, Draft_Target and Eagle3 run)"
-    if speculation.max_draft_len >= settings.max_num_tokens:
-        yield f"drafts of {speculation.max_draft_len} tokens (max_num_tokens must be above max_draft_len)"
+    limits = {
+        "max_num_tokens": settings.max_num_tokens,
+        "max_seq_len": settings.max_seq_len or model.context_length,
+    }
+    for key, limit in limits.items():
+        if (length := speculation.max_draft_len) >= limit:
+            yield f"drafts of {length} tokens ({key}, {limit}, must be above max_draft_len)"
     if draft is None:
         return
     if speculation.is_eagle != isinstance(draft, Eagle3):

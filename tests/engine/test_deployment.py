@@ -121,7 +121,8 @@ def test_ignored_keys_are_named_in_one_log_line(tmp_path, caplog):
     ("config", "keys", "feature"),
     [
         ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
-        ({}, {"speculative_config": NGRAM, "max_num_tokens": 2}, "must be above max_draft_len"),
+        ({}, {"speculative_config": NGRAM, "max_num_tokens": 2}, "max_num_tokens, 2, must be above"),
+        ({}, {"speculative_config": NGRAM, "max_seq_len": 2}, "max_seq_len, 2, must be above"),
         ({}, {"modeling_v2": "require"}, "modeling_v2"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, {}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized weights (awq)"),
@@ -153,6 +154,21 @@ def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
 def test_settings_that_do_not_fit_the_model(tmp_path, config, keys, message):
     with pytest.raises(ConfigError, match=message):
         describe(write_checkpoint(tmp_path, **config), **keys)
+
+
+@pytest.mark.parametrize(
+    ("kind", "idle"),
+    [
+        ("NGram", {"speculative_model", "eagle3_one_model", "eagle3_layers_to_capture"}),
+        ("Draft_Target", {"max_matching_ngram_size", "eagle3_one_model", "eagle3_layers_to_capture"}),
+        ("Eagle3", {"max_matching_ngram_size"}),
+    ],
+)
+def test_the_keys_of_another_drafter_are_named_as_having_no_effect(tmp_path, kind, idle):
+    keys = {"speculative_model": tmp_path, "max_matching_ngram_size": 3, "is_public_pool": True}
+    keys |= {"eagle3_one_model": False, "eagle3_layers_to_capture": {1}}
+    settings = Settings.build(model="m", speculative_config=NGRAM | keys | {"decoding_type": kind})
+    assert set(settings.ignored_keys) == {f"speculative_config.{key}" for key in {*idle, "is_public_pool"}}
 
 
 @pytest.mark.parametrize(
