@@ -70,12 +70,17 @@ class Quantization(Section):
     """The modules that stay unquantized: names or parts of them, globs, or `re:` and a regular expression."""
 
     def leaves_out(self, module: str) -> bool:
-        return any(
-            re.match(pattern[3:], module)
-            if pattern.startswith("re:")
-            else fnmatch(f".{module}.", f"*.{pattern}.*")
-            for pattern in self.left_out
-        )
+        try:
+            return any(
+                re.match(pattern[3:], module)
+                if pattern.startswith("re:")
+                else fnmatch(f".{module}.", f"*.{pattern}.*")
+                for pattern in self.left_out
+            )
+        except re.error as error:
+            raise ConfigError(
+                f"quantization_config leaves out {error.pattern!r}, which is no regular expression: {error}."
+            ) from error
 
 
 class ModelConfig(Section):

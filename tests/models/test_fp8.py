@@ -165,6 +165,12 @@ def test_random_weights_leave_out_the_declared_layers(declared, tmp_path):
     assert [layer.attention.output.weight.dtype for layer in layers] == [FP8, torch.float32]
 
 
+def test_a_bad_pattern_of_layers_is_named(tmp_path):
+    write_config(tmp_path, quantization_config={"quant_method": "fp8", "ignore": ["re:(mlp"]})
+    with pytest.raises(ConfigError, match=r"'\(mlp', which is no regular expression"):
+        load(tmp_path, is_dummy=True)
+
+
 def test_the_engine_serves_an_fp8_checkpoint(tmp_path):
     reference = save_fp8_model(tmp_path, "blocks")
     [prompt] = random_prompts(12)
