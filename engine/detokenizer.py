@@ -6,6 +6,11 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT_TOKENS = 4
+"""No character has more bytes."""
+
+_MAX_HELD_TOKENS = 16
+"""A stream decodes all that it holds back again at each token, and a model can keep it waiting for ever."""
+
 HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -17,12 +22,18 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._held: list[int] = []
+        self._num_sent = 0
+        """Characters of the held tokens that have been given out already."""
+
+        self._textless: set[int] = set()
         context = list(after[-_CONTEXT_TOKENS:])
         # A stream that starts inside a character would repeat the context once the character is whole.
         self._restart([] if self._decode(context).endswith(HALF_A_CHARACTER) else context)
 
     def push(self, token_id: int) -> str:
         """The text that this token completes: nothing while a character is still missing bytes."""
+        if token_id in self._textless:
+            return ""
         try:
             piece: str | None = self._stream.step(self._tokenizer, token_id)
         except Exception:  # tokenizers raises no narrower type
@@ -32,16 +43,33 @@ class Detokenizer:
             self._held.append(token_id)
             return self.flush()
         if piece is None:
-            self._held.append(token_id)
-            return ""
+            return self._hold(token_id)
         if self._held:
-            self._held.clear()
+            piece = piece[self._num_sent :]
+            self._held, self._num_sent = [], 0
         return piece
 
     def flush(self) -> str:
         """What is left when the tokens end in the middle of a character."""
-        held, self._held = self._held, []
-        return self._decode(held)
+        text = self._decode(self._held)[self._num_sent :]
+        self._held, self._num_sent = [], 0
+        return text
+
+    def _hold(self, token_id: int) -> str:
+        if not self._decode([token_id, token_id]):  # Twice, since SentencePiece drops a first space.
+            self._textless.add(token_id)
+            return ""
+        self._held.append(token_id)
+        if len(self._held) < _MAX_HELD_TOKENS:
+            return ""
+        last_tokens = self._held[-_CONTEXT_TOKENS:]
+        text, ending = self.flush(), self._decode(last_tokens)
+        self._restart(last_tokens)
+        if not ending.endswith(HALF_A_CHARACTER):
+            return text
+        # Only the last character can still change. The new stream will give it with the rest of `ending`.
+        self._held, self._num_sent = last_tokens, len(ending) - 1
+        return text[:-1]
 
     def _restart(self, context: list[int]) -> None:
         self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip_special_tokens)

@@ -1,7 +1,10 @@
+from itertools import cycle, islice
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers.decoders import DecodeStream
 
 from fmha_serve.engine.detokenizer import Detokenizer, StopScanner
 
@@ -51,6 +54,50 @@ def test_any_tokens_stream_to_their_one_shot_decode(token_ids, skip):
 @given(text=st.text("cat é日🙂\n", max_size=20))
 def test_text_survives_the_round_trip(tokenizer, text):
     assert streamed(tokenizer, tokenizer.encode(text).ids) == text
+
+
+BROKEN_TOKENS = [token for token in range(300) if BYTE_LEVEL.decode([token]).endswith("\ufffd")]
+SPECIAL, UNKNOWN = BYTE_LEVEL.token_to_id("<s>"), 999
+
+
+@given(st.lists(st.sampled_from([*BROKEN_TOKENS, SPECIAL, UNKNOWN]), min_size=16, max_size=60), ANY_TOKENS)
+def test_a_long_run_of_broken_characters_streams_to_its_one_shot_decode(run, rest):
+    assert streamed(BYTE_LEVEL, run + rest) == BYTE_LEVEL.decode(run + rest)
+
+
+@pytest.mark.parametrize("length", range(40))
+def test_a_character_survives_at_any_place_in_such_a_run(length):
+    token_ids = BYTE_LEVEL.encode("龘").ids[:1] * length + BYTE_LEVEL.encode("🚀\ufffd" * 9).ids
+    assert streamed(BYTE_LEVEL, token_ids) == BYTE_LEVEL.decode(token_ids)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "run"),
+    [
+        (BYTE_LEVEL, [SPECIAL, UNKNOWN]),
+        (BYTE_LEVEL, BYTE_LEVEL.encode("龘").ids[:1]),
+        (BYTE_LEVEL, BYTE_LEVEL.encode("\ufffd").ids),
+        (SENTENCEPIECE, [0xFF]),
+    ],
+)
+def test_no_run_of_tokens_piles_up_in_the_stream(tokenizer, run, monkeypatch):
+    num_waiting = 0
+
+    class Watched:
+        def __init__(self, **options):
+            nonlocal num_waiting
+            self._stream, num_waiting = DecodeStream(**options), 0
+
+        def step(self, *arguments):
+            nonlocal num_waiting
+            piece = self._stream.step(*arguments)
+            num_waiting = 0 if piece else num_waiting + 1
+            return piece
+
+    monkeypatch.setattr("fmha_serve.engine.detokenizer.DecodeStream", Watched)
+    token_ids = list(islice(cycle(run), 600))
+    assert streamed(tokenizer, token_ids) == tokenizer.decode(token_ids)
+    assert 0 < num_waiting <= 16
 
 
 def test_a_continuation_keeps_its_first_space():
