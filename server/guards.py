@@ -1,4 +1,4 @@
-"""What a request passes before a route sees it: the API key, limits on its size and time, and its turn."""
+"""What a request passes before a route sees it: the API key, limits on its body, and its turn."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,19 +6,14 @@ from dataclasses import dataclass, field
 from secrets import compare_digest
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fmha_serve.server.errors import ApiError
 
 OPEN_PATHS = frozenset({"/health", "/health_generate"})
-MAX_HEAD_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_VALUES = 2**21
 MAX_HELD_BYTES = 4 * 2**30
 """For the parsed bodies of all open requests."""
-
-ARRIVAL_TIMEOUT_S = 300
-"""For a whole request, from its first byte or the opening of its connection."""
 
 _BYTES_PER_VALUE = 64
 _STARTS_PER_TURN = 4
@@ -43,47 +38,6 @@ class RequireKey:
             return await self.app(scope, receive, send)
         refusal = ApiError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
         await refusal.to_response()(scope, receive, send)
-
-
-class LimitedHttp(HttpToolsProtocol):
-    """uvicorn gathers a URL and headers of any size, for any length of time, before any key is checked."""
-
-    _num_head_bytes = 0
-    _deadline: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._start_clock()
-
-    def data_received(self, data: bytes) -> None:
-        self._start_clock()
-        self._num_head_bytes += len(data)
-        super().data_received(data)
-        if self._num_head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(
-                f"The URL and headers are over the limit of {MAX_HEAD_BYTES // 2**10} KiB."
-            )
-
-    def on_body(self, body: bytes) -> None:
-        self._num_head_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._num_head_bytes = 0
-        self._stop_clock()
-        super().on_message_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_clock()
-        super().connection_lost(exc)
-
-    def _start_clock(self) -> None:
-        self._deadline = self._deadline or self.loop.call_later(ARRIVAL_TIMEOUT_S, self.transport.abort)
-
-    def _stop_clock(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
 
 
 @dataclass

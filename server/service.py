@@ -15,10 +15,10 @@ from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.text import TextCodec
 from fmha_serve.server import link
 from fmha_serve.server.app import build_app
+from fmha_serve.server.connection import Connection
 from fmha_serve.server.dispatcher import Dispatcher
 from fmha_serve.server.engine_client import EngineClient
 from fmha_serve.server.engine_process import EngineProcess
-from fmha_serve.server.guards import LimitedHttp
 from fmha_serve.server.listener import address_of
 from fmha_serve.server.metrics import Metrics
 
@@ -57,7 +57,7 @@ class Service:
         )
         config = uvicorn.Config(
             build_app(settings, self._dispatcher, Intake(ready.admission, codec)),
-            http=LimitedHttp,
+            http=Connection,
             log_config=None,
             access_log=False,  # A URL may hold a secret.
             lifespan="off",

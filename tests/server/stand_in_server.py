@@ -4,7 +4,7 @@ A step takes STAND_IN_STEP_MS, and STAND_IN_PREFILL_US for each prompt token tha
 8,192. It gives every running request its prompt's next token, round and round.
 A file in the working folder named after one of `FAULTS` makes the start or the next step fail that way.
 With one named `spin`, steps return and do nothing. One named `count_steps` grows a byte a step.
-STAND_IN_CONSTANTS lowers limits that a test could not reach, as in {"guards.ARRIVAL_TIMEOUT_S": 1}.
+STAND_IN_CONSTANTS lowers limits that a test could not reach, as in {"connection.ARRIVAL_TIMEOUT_S": 1}.
 """
 
 import ctypes

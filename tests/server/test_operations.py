@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from fmha_serve.server.cli import main
-from fmha_serve.server.guards import MAX_HEAD_BYTES
+from fmha_serve.server.connection import MAX_HEAD_BYTES
 from tests.server import soak
 from tests.server.process import DEADLINE_S, children_of, serving, write_config
 
@@ -156,6 +156,34 @@ def test_a_head_with_no_end_is_refused(server, start):
         client.sendall(start + b"a" * MAX_HEAD_BYTES)
         assert b"400 Bad Request" in client.recv(1024)
     assert server.http.get("/health", headers={"X-Long": "a" * (MAX_HEAD_BYTES // 2)}).status_code == 200
+
+
+@pytest.mark.parametrize("tokens", ["Upgrade, HTTP2-Settings", "close, upgrade"])
+@pytest.mark.parametrize("sending", ["with the head", "after the head", "in chunks"])
+def test_a_request_that_offers_another_protocol_keeps_its_body(server, tokens, sending):
+    body = b'{"prompt": [1, 2, 3], "max_tokens": 2}'
+    framing = f"Content-Length: {len(body)}"
+    if sending == "in chunks":
+        body, framing = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body), "Transfer-Encoding: chunked"
+    lines = ["POST /v1/completions HTTP/1.1", f"Connection: {tokens}", "Upgrade: h2c", framing]
+    lines += ["Content-Type: application/json", f"Authorization: Bearer {KEY}"]
+    with closing(connect(server)) as client:
+        for _ in range(1 if "close" in tokens else 2):
+            if sending == "after the head":
+                client.send("\r\n".join([*lines, "Expect: 100-continue", "", ""]).encode())
+                assert b"100 Continue" in client.sock.recv(1024)
+                client.send(body)
+            else:
+                client.send("\r\n".join([*lines, "", ""]).encode() + body)
+            reply = http.client.HTTPResponse(client.sock)
+            reply.begin()
+            assert json.load(reply)["usage"]["total_tokens"] == 5
+
+
+def test_connect_is_refused(server):
+    with closing(connect(server)) as client:
+        client.request("CONNECT", "/health", headers={"Connection": "upgrade", "Upgrade": "h2c"})
+        assert client.getresponse().status == 400
 
 
 def test_bench_serve_counts_by_usage_and_reports_groups_apart(server, tmp_path, capsys):
