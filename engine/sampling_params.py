@@ -1,7 +1,8 @@
 """How one request picks its tokens and when it ends. Making one checks every field."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any
@@ -151,7 +152,10 @@ class SamplingParams:
         """The parameters of one of the `n` choices. With a seed they repeat, but differ from each other."""
         # A large odd stride, so that choice 1 of seed 0 is not choice 0 of seed 1.
         seed = None if self.seed is None else (self.seed + index * 0xD1342543DE82EF95) % 2**64
-        return replace(self, n=1, seed=seed)
+        choice = copy(self)  # `replace` would check and copy a long logit_bias again for each choice.
+        object.__setattr__(choice, "n", 1)
+        object.__setattr__(choice, "seed", seed)
+        return choice
 
 
 def _check_number(name: str, value: object, kind: type, low: float, high: float, lead: str = "") -> None:

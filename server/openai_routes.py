@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.chat_template import text_of
-from fmha_serve.engine.generation import Generation
+from fmha_serve.engine.generation import Choice, Generation
 from fmha_serve.engine.intake import Intake, Prompt
 from fmha_serve.engine.text import Spellings, TextCodec
 from fmha_serve.server.answer import Answer
@@ -24,6 +24,9 @@ from fmha_serve.server.schemas import CompletionRequest, GenerationRequest, plai
 
 MAX_ECHOED_VALUES = 2**21
 """Prompt tokens times `n`, times one more than `logprobs`."""
+
+MAX_OUTPUT_LOGPROBS = 2**23
+"""All that a request may generate, with the alternatives. Each takes over 100 bytes until it is sent."""
 
 MAX_GRAMMAR_COPIES_LENGTH = 2**22
 """The grammar's length times the number of sequences. Each of them holds its own state of it."""
@@ -43,10 +46,7 @@ def generation_routes(settings: Settings, dispatcher: Dispatcher, intake: Intake
             )
         dispatcher.check_room(1)  # A full server should not tokenise first.
         reply = await run_in_threadpool(admit)
-        if len(reply.choices[0].params.grammar or "") * len(reply.choices) > MAX_GRAMMAR_COPIES_LENGTH:
-            raise RequestError(
-                f"The schema is too large for {len(reply.choices)} sequences. Ask for fewer.", "n"
-            )
+        _check_cost(reply.choices, intake.engine.max_seq_len)
         return Answer(dispatcher, request, reply, settings.stream_interval)
 
     @router.post("/v1/completions")
@@ -58,6 +58,20 @@ def generation_routes(settings: Settings, dispatcher: Dispatcher, intake: Intake
         return await answer(request, partial(_admit_chat, request, intake, model_id, spellings))
 
     return router
+
+
+def _check_cost(choices: Sequence[Choice], max_seq_len: int) -> None:
+    params = choices[0].params
+    if len(params.grammar or "") * len(choices) > MAX_GRAMMAR_COPIES_LENGTH:
+        raise RequestError(f"The schema is too large for {len(choices)} sequences. Ask for fewer.", "n")
+    if params.logprobs is not None:
+        lengths = (min(params.max_tokens or max_seq_len, max_seq_len - len(each.prompt)) for each in choices)
+        if (num_logprobs := sum(lengths) * (1 + params.logprobs)) > MAX_OUTPUT_LOGPROBS:
+            raise RequestError(
+                f"The reply could hold {num_logprobs} logprobs, and the limit is {MAX_OUTPUT_LOGPROBS}. "
+                "Set a lower max_tokens, or ask for fewer choices or alternatives.",
+                "logprobs",
+            )
 
 
 def _admit_completion(

@@ -34,7 +34,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pressure")
     constants = {
         "engine_worker.MAX_UNSENT_BYTES": UNSENT_BYTES,
-        "guards.ARRIVAL_TIMEOUT_S": 2,
+        "connection.ARRIVAL_TIMEOUT_S": 2,
         "guards.MAX_HELD_BYTES": HELD_BYTES,
         "listener.UNREAD_TIMEOUT_S": 2,
         "dispatcher.MAX_HELD_PROMPT_TOKENS": HELD_TOKENS,
@@ -134,6 +134,15 @@ def test_a_request_that_never_arrives_in_full_loses_its_connection(server):
         time.sleep(0.2)
         assert server.metrics()["fmha_sequences_held"] == 1  # The limit is not on the reply.
     wait_until_empty(server)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"logprobs": 0, "max_tokens": ENDLESS}, {"logprobs": 20, "max_tokens": 4000, "n": 128, "stream": True}],
+)
+def test_logprobs_that_would_fill_the_memory_are_refused(server, fields):
+    with pytest.raises(openai.BadRequestError, match="lower max_tokens"):
+        complete(server, **fields)
 
 
 @pytest.mark.parametrize("value", [b"[],", b"{},", b"1,", b'"",'])
