@@ -108,6 +108,12 @@ class Settings(Block):
                 keys[key] = str(keys[key])
         sorted_keys = triage(keys, cls)
         faults = list(sorted_keys.faults)
+        # Null restores other defaults. Here it is a template's unset variable, and would open the server.
+        faults += [
+            f"{key}: the key is empty. Give one, or leave it out to serve without a key."
+            for key in ("api_key", "api_keys")
+            if keys.get(key, "") is None
+        ]
         try:
             settings = cls.model_validate(sorted_keys.fields)
         except ValidationError as error:

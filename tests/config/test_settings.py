@@ -157,6 +157,12 @@ def test_an_empty_api_key_does_not_open_the_server(read, words):
         read(*words)
 
 
+@pytest.mark.parametrize("yaml", ["api_key:", "api_keys:", "api_keys:\n  -\n", "api_keys: []"])
+def test_a_key_left_blank_in_the_file_does_not_open_the_server(read, yaml):
+    with pytest.raises(ConfigError, match="empty"):
+        read(yaml=yaml)
+
+
 def test_the_api_key_is_never_shown(read):
     settings = read("--api_key", "MARKER")
     assert "MARKER" not in repr(settings) + settings.model_dump_json()
