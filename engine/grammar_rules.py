@@ -1,6 +1,7 @@
 """Turn JSON schemas and `response_format` into checked rules of llguidance's Lark grammars."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,9 @@ _WHITESPACE = r" |\n[ \t]{0,40}"
 # A few thousand in a chain overflow an ordinary stack, which kills the process.
 _STACK_BYTES = 2048 * MAX_GRAMMAR_LENGTH
 _stack_size_lock = threading.Lock()
+
+_PATTERN_FAULT = re.compile(r"regex parse error:\n(?:~+\n)? *(.*)\n(?s:.*?)^error: (.*)", re.MULTILINE)
+"""The regex parser's message has the pattern on its second line, and the cause on its last."""
 
 Result = TypeVar("Result")
 
@@ -103,6 +107,8 @@ def on_deep_stack(compile_grammar: Callable[[], Result]) -> Result:
 
 def summary(fault: str) -> str:
     """llguidance's reason, without the place in a grammar that the caller never saw."""
+    if found := _PATTERN_FAULT.search(fault):
+        return f"the pattern {brief(found[1])} has a fault: {found[2]}"
     return fault.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2][:300]
 
 

@@ -132,6 +132,8 @@ class ReplyParser:
                 return text.removeprefix(marker)
             if self._awaits(marker, text):
                 return ""
+            if self._follows_call and marker.startswith(text):  # The reply was cut short inside it.
+                return ""
         # With no marker and no call so far, a bracket is the start of an answer.
         if text[0].isspace() or (text[0] in _SEPARATORS and (markup.opener or self._follows_call)):
             self._held.append(text[0])

@@ -122,6 +122,19 @@ def test_a_reply_is_split_alike_wherever_it_is_cut(layout, text, reasoning, cont
         assert read(layout, pieces) == expected, pieces
 
 
+@pytest.mark.parametrize(
+    ("name", "call", "markup"),
+    [
+        ("qwen3", '<tool_call>\n{"name": "f", "arguments": {}', "}\n</tool_call>\n<tool_call>\n"),
+        ("smollm2", '<tool_call>[{"name": "f", "arguments": {}', "}]</tool_call>"),
+        ("mistral_args", "[TOOL_CALLS]f[ARGS]{}", "[TOOL_CALLS]"),
+    ],
+)
+def test_a_reply_that_ends_inside_the_markup_after_a_call_shows_none_of_it(name, call, markup):
+    for length in range(len(markup) + 1):
+        assert read(layout(name), [call + markup[:length]]) == ("", "", [("f", "{}")]), markup[:length]
+
+
 def test_a_call_is_passed_on_before_it_ends():
     parser = ReplyParser(layout("qwen3"))
     [call] = parser.push('<tool_call>\n{"name": "f", "arguments": {"text": "Once').calls
