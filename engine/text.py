@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from fmha_serve.config.chat_formats import AUTO
@@ -189,6 +190,7 @@ def load_codec(settings: Settings) -> TextCodec | None:
         )
     if settings.chat_template:
         tokenizer.chat_template = _read_chat_template(settings.chat_template)
+        _check_chat_template(tokenizer)
     return TextCodec(tokenizer, settings.tool_parser, settings.reasoning_parser)
 
 
@@ -201,3 +203,14 @@ def _read_chat_template(path_or_template: str) -> str:
         raise ConfigError(
             f"chat_template is neither a Jinja template nor a readable file: {error}"
         ) from error
+
+
+def _check_chat_template(tokenizer: "TokenizersBackend") -> None:
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(
+            f"chat_template is not valid Jinja, at line {error.lineno}: {error.message}"
+        ) from error
+    except Exception:
+        logger.debug("chat_template refuses a lone message, as it may.", exc_info=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fmha_serve.config.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from fmha_serve.config.settings import Settings
-from fmha_serve.core.errors import RequestError
+from fmha_serve.core.errors import ConfigError, RequestError
 from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.sampling_params import SamplingParams
@@ -154,3 +154,9 @@ def test_what_a_caller_sends_is_never_run_as_a_template(folder):
 def test_a_variable_cannot_steer_the_renderer(folder, name):
     with pytest.raises(RequestError):
         codec_of(folder, "qwen3").chat.render(MESSAGES, variables={name: "{{ 1 }}"})
+
+
+@pytest.mark.parametrize("source", ["{% for each in messages %}", "{{ messages", "{{ messages | nothing }}"])
+def test_a_template_that_cannot_compile_stops_the_start(folder, source):
+    with pytest.raises(ConfigError, match="not valid Jinja, at line 2"):
+        codec_of(folder, f"Hello\n{source}")
