@@ -25,10 +25,14 @@ class _Parser(HttpRequestParser):
 
 class Connection(HttpToolsProtocol):
     """uvicorn gathers a URL and headers of any size, for any length of time, before any key is checked.
-    It also drops the body of a request that offers HTTP/2, as Java's client does by default."""
+    It also drops the body of a request that offers HTTP/2, as Java's client does by default, and misses a
+    hang-up while a pipelined request waits."""
 
     parser: _Parser
     _num_head_bytes = 0
+    _is_deaf = False
+    """A request came before the last one's reply. The connection ends with that reply, as HTTP allows."""
+
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -37,26 +41,35 @@ class Connection(HttpToolsProtocol):
         self._start_clock()
 
     def data_received(self, data: bytes) -> None:
-        self._start_clock()
+        if self._is_deaf:
+            return
+        if not self._is_answering:
+            self._start_clock()
         self._num_head_bytes += len(data)
         super().data_received(data)
-        while self.parser.after_offer is not None and not self.transport.is_closing():
+        while self.parser.after_offer is not None and not (self._is_deaf or self.transport.is_closing()):
             self._decline_offer(self.parser.after_offer)
-        if self._num_head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self._num_head_bytes > MAX_HEAD_BYTES and not (self._is_deaf or self.transport.is_closing()):
             self.send_400_response(
                 f"The URL and headers are over the limit of {MAX_HEAD_BYTES // 2**10} KiB."
             )
 
+    def on_message_begin(self) -> None:
+        if self._is_answering:
+            self._is_deaf, self.cycle.keep_alive = True, False
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if self._takes_request:
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._num_head_bytes = 0
-        super().on_body(body)
+        if self._takes_request:
+            self._num_head_bytes = 0
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if self._takes_request:
             self._num_head_bytes = 0
             self._stop_clock()
             super().on_message_complete()
@@ -64,6 +77,14 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_clock()
         super().connection_lost(exc)
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _takes_request(self) -> bool:
+        return not (self._is_deaf or self.parser.should_upgrade())
 
     def _decline_offer(self, rest: bytes) -> None:
         """Reads the request again, without its Upgrade header."""

@@ -122,16 +122,32 @@ def test_a_client_that_never_reads_loses_its_place(server):
         wait_until_empty(server)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_with_a_second_request_pipelined_loses_its_place(server, stream):
+    with sending(server, request_bytes(max_tokens=ENDLESS, stream=stream) + request_bytes()):
+        server.wait_for_load(running=1)
+    wait_until_empty(server)
+
+
+def test_a_pipelined_request_is_left_for_another_connection(server):
+    with sending(server, request_bytes(max_tokens=2) + request_bytes(max_tokens=3)) as client:
+        reply = client.makefile("rb").read()
+    assert reply.count(b"HTTP/1.1 ") == 1 and b"connection: close" in reply and b'"token_ids":[1,2]' in reply
+
+
 def test_a_request_that_never_arrives_in_full_loses_its_connection(server):
     whole = request_bytes()
     with (
         sending(server, b"") as mute,
         sending(server, whole[:20]) as head,
         sending(server, whole[:-1]) as body,
-        sending(server, request_bytes(max_tokens=ENDLESS)),
+        sending(server, request_bytes(max_tokens=ENDLESS)) as waiting,
     ):
+        server.wait_for_load(running=1)
+        waiting.sendall(b"\r\n")  # as some clients do after a body
+        with sending(server, b"") as later:
+            assert later.recv(1) == b""
         assert mute.recv(1) == head.recv(1) == body.recv(1) == b""
-        time.sleep(0.2)
         assert server.metrics()["fmha_sequences_held"] == 1  # The limit is not on the reply.
     wait_until_empty(server)
 
