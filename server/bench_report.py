@@ -95,14 +95,14 @@ class Report:
         self.content: Json = {"workloads": []}
         self._json_file: Path | None = args.json
         self._plot_file: Path | None = args.plot
-        self._save()
+        self._write("", "a")  # A start that fails must leave earlier results as they are.
         if self._plot_file:
             _check_plot_file(self._plot_file)
 
     def add(self, row: Json, **latest: Any) -> None:
         self.content["workloads"].append(row)
         self.content |= latest
-        self._save()
+        self._write(json.dumps(self.content, indent=2) + "\n", "w")
 
     def finish(self) -> None:
         print(format_table(self.content["workloads"]), flush=True)
@@ -111,10 +111,11 @@ class Report:
 
             draw_workloads(self.content, self._plot_file)
 
-    def _save(self) -> None:
+    def _write(self, text: str, mode: str) -> None:
         try:
             if self._json_file:
-                self._json_file.write_text(json.dumps(self.content, indent=2) + "\n")
+                with self._json_file.open(mode) as file:
+                    file.write(text)
         except OSError as error:
             raise ConfigError(f"Cannot write --json {self._json_file}: {error.strerror}.") from error
 

@@ -9,9 +9,10 @@ import logging
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -41,6 +42,26 @@ class BadReply(Exception):
 _FAILURES = (BadReply, aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
+class _Choice(msgspec.Struct):
+    delta: Json | None = None
+    finish_reason: str | None = None
+    avg_decoded_tokens_per_iter: float | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: dict[str, Any] | None = None
+
+
+class _Event(msgspec.Struct):
+    """The little that is read of an event. The decoder skips the rest."""
+
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", nargs="?", default="http://localhost:8000", metavar="URL", help="(http://localhost:8000)")
@@ -57,8 +78,8 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(
             "Only `bench engine` can trace a workload: a client cannot see the server's kernels."
         )
-    if args.vocab_size < 1:
-        raise ConfigError(f"--vocab_size must be 1 or more, not {args.vocab_size}.")
+    if not 0 < args.vocab_size <= 2**31:
+        raise ConfigError(f"--vocab_size must be from 1 to {2**31}, not {args.vocab_size}.")
     allow_many_connections()
     uvloop.run(_measure_all(args, workloads, report))
     report.finish()
@@ -70,6 +91,8 @@ async def _measure_all(args: argparse.Namespace, workloads: Sequence[Workload], 
     api = f"{args.url.rstrip('/').removesuffix('/v1')}/v1"
     headers = {"Content-Type": "application/json"}
     if key := args.api_key or os.environ.get(API_KEY_VARIABLE):
+        if not key.strip().isprintable():
+            raise ConfigError("The API key holds a line break or a control character. Give one key.")
         headers["Authorization"] = f"Bearer {key.strip()}"
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S)
     async with aiohttp.ClientSession(
@@ -101,13 +124,22 @@ class Client:
     async def measure(self, workload: Workload, vocab_size: int) -> Json:
         runs, failures, lags_s = [], Counter[str](), list[float]()
         for number in range(workload.warmups + workload.repeats):
-            timings = await self._time_run(workload.draw(vocab_size), workload.concurrency, failures, lags_s)
+            requests = workload.draw(vocab_size)
+            timings = await self._time_run(requests, workload.concurrency, failures, lags_s)
             runs += [timings] if number >= workload.warmups else []
         lag_ms = 1e3 * float(np.percentile(lags_s or [0.0], 99))
         row = summarize(workload, runs) | {"failures": dict(failures), "client_lag_ms": lag_ms}
         logger.info("%s took %.3f s", workload.name, row.get("total_s", 0))
         for reason, count in failures.most_common(3):
             logger.error("%d requests failed: %s", count, reason)
+        asked = workload.n * sum(request.fields["max_tokens"] for request in requests)
+        if workload.text is None and not failures and row["output_tokens"] != asked:
+            logger.warning(
+                "The server made %d tokens, and the workload asks for %d. Check its context length, and "
+                "that it honours ignore_eos.",
+                row["output_tokens"],
+                asked,
+            )
         if lag_ms > WORRYING_LAG_MS:
             logger.warning("This client ran up to %.0f ms late. Give it a core of its own.", lag_ms)
         return row
@@ -172,41 +204,41 @@ class Client:
                         first_token_s = time.perf_counter()
             last_token_s = time.perf_counter()
         last_events = list(_events(b"".join(tail)))
-        usage = next((event["usage"] for event in reversed(last_events) if event.get("usage")), None)
+        usage = next((event.usage for event in reversed(last_events) if event.usage), None)
         if first_token_s is None or usage is None:
             raise BadReply("The stream ended with no token, or with no usage.")
-        gains = [gain for each in _choices(last_events) if (gain := each.get("avg_decoded_tokens_per_iter"))]
+        gains = [gain for each in _choices(last_events) if (gain := each.avg_decoded_tokens_per_iter)]
         return Timing(
             group=group,
             due_s=due_s,
             first_token_s=first_token_s - started_s,
             last_token_s=last_token_s - started_s,
-            prompt_tokens=usage["prompt_tokens"],
-            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-            output_tokens=usage["completion_tokens"],
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=(usage.prompt_tokens_details or {}).get("cached_tokens") or 0,
+            output_tokens=usage.completion_tokens,
             tokens_per_step=fmean(gains) if gains else None,
         )
 
 
-def _events(lines: bytes) -> Iterator[Json]:
+def _events(lines: bytes) -> Iterator[_Event]:
     """The first line may have lost its start."""
     for line in lines.split(b"\n"):
         if line.startswith((b"data: {", b"data:{")):
-            event = msgspec.json.decode(line.removeprefix(b"data:"))
-            if event.get("error"):
-                raise BadReply(f"The stream failed: {event['error']}")
+            event = msgspec.json.decode(line.removeprefix(b"data:"), type=_Event)
+            if event.error:
+                raise BadReply(f"The stream failed: {event.error}")
             yield event
 
 
-def _choices(events: Iterator[Json] | Sequence[Json]) -> Iterator[Json]:
-    return (choice for event in events for choice in event.get("choices") or ())
+def _choices(events: Iterable[_Event]) -> Iterator[_Choice]:
+    return (choice for event in events for choice in event.choices or ())
 
 
-def _holds_a_token(choice: Json) -> bool:
+def _holds_a_token(choice: _Choice) -> bool:
     """A chat opens with an event that only names the role, and may do so before the model has run."""
-    if "delta" not in choice or choice.get("finish_reason"):
+    if choice.delta is None or choice.finish_reason:
         return True
-    return any(value for name, value in choice["delta"].items() if name != "role")
+    return any(value for name, value in choice.delta.items() if name != "role")
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:

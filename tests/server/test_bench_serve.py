@@ -18,6 +18,8 @@ WORDS = {"choices": [{"delta": {"content": "several tokens"}}]}
 ENDINGS = {
     "good": {"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 70}},
     "no usage": WORDS,
+    "half a usage": {"usage": {"total_tokens": 81}},
+    "odd choices": {"choices": ["text"]},
     "failed": {"error": {"message": "out of luck"}},
 }
 
@@ -64,13 +66,38 @@ def test_a_chat_is_timed_from_its_first_content_and_counted_by_usage(foreign, tm
         assert body["response_format"]["type"] == "json_schema" and "ignore_eos" not in body
 
 
-@pytest.mark.parametrize(("model", "logged"), [("no usage", "no usage"), ("failed", "out of luck")])
+@pytest.mark.parametrize(
+    ("model", "logged"),
+    [
+        ("no usage", "no usage"),
+        ("half a usage", "prompt_tokens"),
+        ("odd choices", "choices"),
+        ("failed", "out of luck"),
+    ],
+)
 def test_a_stream_that_ends_badly_is_a_failure(foreign, model, logged, caplog):
     with pytest.raises(SystemExit, match="2 requests failed"):
         bench(foreign, "--model", model, "--workload", "2x4/4")
     assert logged in caplog.text
 
 
-def test_a_server_that_lists_no_models_gets_one_message(foreign, capsys):
-    assert bench(foreign) == 2
-    assert "Cannot list the models" in capsys.readouterr().err
+@pytest.mark.parametrize(("length", "warns"), [(70, False), (99, True)])
+def test_a_server_that_stops_early_is_pointed_out(foreign, length, warns, caplog):
+    assert bench(foreign, "--model", "good", "--workload", f"2x4/{length}") == 0
+    assert ("made 140 tokens" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "Cannot list the models"),
+        (["--api_key", "a\nb"], "line break"),
+        (["--vocab_size", 2**70], "from 1"),
+    ],
+)
+def test_a_start_that_fails_is_one_message_and_keeps_earlier_results(
+    foreign, words, message, tmp_path, capsys
+):
+    (tmp_path / "out.json").write_text("earlier")
+    assert bench(foreign, *words, "--json", tmp_path / "out.json") == 2
+    assert message in capsys.readouterr().err and (tmp_path / "out.json").read_text() == "earlier"
