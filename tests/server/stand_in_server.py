@@ -106,6 +106,7 @@ class Engine:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     sys.modules["fmha_serve.engine.engine"] = types.SimpleNamespace(Engine=Engine)
     for name, value in json.loads(os.environ.get("STAND_IN_CONSTANTS", "{}")).items():
         module, _, constant = name.rpartition(".")

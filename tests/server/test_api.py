@@ -1,6 +1,7 @@
 """The HTTP API, on one server: a tiny random model behind the real tokenizer."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -90,7 +91,9 @@ def test_a_stream_adds_up_to_the_plain_reply(server, ask, fields):
 def test_a_stream_ends_with_done(server):
     response = server.http.post(COMPLETIONS, json={"prompt": PROMPT, "stream": True, "max_tokens": 2})
     assert response.headers["content-type"].startswith("text/event-stream")
-    assert response.text.count("data: ") == 3 and response.text.endswith("\n\ndata: [DONE]\n\n")
+    assert re.fullmatch(
+        r"(data: \{.*\}\n\n){1,2}data: \[DONE\]\n\n", response.text
+    )  # Tokens may share an event.
 
 
 @both_modes

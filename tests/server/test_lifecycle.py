@@ -1,5 +1,6 @@
 """A dead or stalled engine, signals, and mistakes at start. The engine is a stand-in that fails on demand."""
 
+import json
 import os
 import signal
 import socket
@@ -27,9 +28,9 @@ ENDLESS = 1_000_000
 """More tokens than any test could wait for."""
 
 
-def standing_in(folder, *flags):
+def standing_in(folder, *flags, env=None):
     model = write_config(folder / "model", max_position_embeddings=ENDLESS)
-    return serving(folder, model, "--device", "cpu", *flags, command=STAND_IN_COMMAND)
+    return serving(folder, model, "--device", "cpu", *flags, command=STAND_IN_COMMAND, env=env)
 
 
 def complete(server, **fields):
@@ -46,7 +47,9 @@ def complete(server, **fields):
     ],
 )
 def test_a_dead_or_stalled_engine_fails_open_requests_and_health_and_then_exits(tmp_path, fault, logged):
-    with standing_in(tmp_path, "--set", "stall_timeout_s=2") as server, ThreadPoolExecutor() as pool:
+    # The failed server waits for the signal below, however slowly this test runs.
+    env = environment(STAND_IN_CONSTANTS=json.dumps({"service.LINGER_S": 2 * DEADLINE_S}))
+    with standing_in(tmp_path, "--set", "stall_timeout_s=2", env=env) as server, ThreadPoolExecutor() as pool:
         [engine] = children_of(server.process)
         plain = pool.submit(complete, server, max_tokens=ENDLESS)
         stream = complete(server, max_tokens=ENDLESS, stream=True)
