@@ -80,8 +80,7 @@ def json_rule(schema: Mapping[str, Any], param: str, *, lenient: bool = False) -
 def check_grammar(grammar: str) -> None:
     """For a grammar that the caller wrote. It may name tokens, so only the engine can compile it."""
     check_length(len(grammar), "grammar")
-    fault = on_deep_stack(lambda: LLMatcher.validate_grammar(_escape_surrogates(grammar), limits=LIMITS))
-    if fault:
+    if fault := _fault_of_grammar(grammar):
         raise RequestError(f"The grammar is not valid: {summary(fault)}", "grammar")
 
 
@@ -151,6 +150,11 @@ def _fault_of(rule: str) -> str:
         return matcher.get_error()
 
     return on_deep_stack(try_out)
+
+
+@lru_cache(maxsize=256)
+def _fault_of_grammar(grammar: str) -> str:
+    return on_deep_stack(lambda: LLMatcher.validate_grammar(_escape_surrogates(grammar), limits=LIMITS))
 
 
 def _escape_surrogates(text: str) -> str:

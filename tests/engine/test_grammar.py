@@ -299,6 +299,20 @@ def test_what_cannot_be_enforced_is_refused(model, params, words):
         model.intake().completion("a", SamplingParams(**params))
 
 
+@pytest.mark.parametrize(
+    "params", [{"grammar": 'start: "once"'}, {"response_format": as_format({"const": "once"})}]
+)
+def test_requests_that_share_a_grammar_have_it_checked_once(model, params, monkeypatch):
+    checks = []
+    monkeypatch.setattr(
+        "fmha_serve.engine.grammar_rules.on_deep_stack", lambda check: checks.append(check) or check()
+    )
+    intake = model.intake()
+    for _ in range(3):
+        intake.completion("a", SamplingParams(**params))
+    assert len(checks) == 1
+
+
 @pytest.mark.parametrize("draft", ["04", "07"])
 @pytest.mark.parametrize("is_root", [False, True])
 def test_a_tools_references_hold_in_older_drafts_of_json_schema(model, draft, is_root):
