@@ -15,9 +15,11 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.server.process import DEADLINE_S, serving, wait_for, write_config
+from tests.engine.chat_models import TOOLS, as_format
+from tests.server.process import DEADLINE_S, serving, wait_for
+from tests.server.scripted_model import write_scripted_model
 
-PATH = "/v1/completions"
+PATH, CHAT_PATH = "/v1/completions", "/v1/chat/completions"
 ROUNDS = 10
 MAX_GROWTH_BYTES = 8 * 2**20
 """Over the second half. At 20,000 requests, a leak of a kilobyte for each would pass it."""
@@ -41,17 +43,30 @@ OPTIONS = [
 ]
 
 
-def good_body(rng, **fields):
-    prompt = [7] * rng.choice([0, 40]) + rng.choices(range(256), k=rng.randint(1, 60))
-    body = {"prompt": prompt, "max_tokens": rng.randint(1, 8), "ignore_eos": True, **rng.choice(OPTIONS)}
+def chat_options(rng):
+    """Stops and schemas differ each time, so that anything kept for each of them would pile up."""
+    unique = str(rng.random())
+    schema = {"type": "array", "minItems": 999, "items": {"enum": [unique, None]}}
+    tools = [{"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}]
+    return rng.choice([{"stop": unique}, {"response_format": as_format(schema)}, {"logprobs": True}, *tools])
+
+
+def good_request(session, rng, **fields):
+    path, body = PATH, {"max_tokens": rng.randint(1, 8), "ignore_eos": True}
+    if session.can_chat and rng.random() < 0.3:
+        path = CHAT_PATH
+        body |= {"messages": [{"role": "user", "content": f"é{rng.random()}"}], **chat_options(rng)}
+    else:
+        prompt = [7] * rng.choice([0, 40]) + rng.choices(range(256), k=rng.randint(1, 60))
+        body |= {"prompt": prompt, **rng.choice(OPTIONS)}
     if rng.random() < 0.5:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    return body | {"cache_salt": rng.choice(["", str(rng.random())])} | fields
+    return path, body | {"cache_salt": rng.choice(["", str(rng.random())])} | fields
 
 
 async def good(session, rng, **fields):
-    body = good_body(rng, **fields)
-    async with session.post(PATH, json=body) as response:
+    path, body = good_request(session, rng, **fields)
+    async with session.post(path, json=body) as response:
         text = await response.text()
     if response.status == 429:
         return "refused"
@@ -62,8 +77,10 @@ async def good(session, rng, **fields):
     else:
         events = [text]
     replies = list(map(json.loads, events))
-    num_tokens = sum(len(choice["token_ids"]) for reply in replies for choice in reply["choices"])
-    assert num_tokens == replies[-1]["usage"]["completion_tokens"] == body["max_tokens"] * body.get("n", 1)
+    num_tokens = body["max_tokens"] * body.get("n", 1)
+    assert replies[-1]["usage"]["completion_tokens"] == num_tokens
+    if path == PATH:
+        assert sum(len(choice["token_ids"]) for reply in replies for choice in reply["choices"]) == num_tokens
     return "good"
 
 
@@ -77,11 +94,14 @@ async def bad(session, rng):
 async def cancelled(session, rng):
     """Hangs up within the body, straight after it, or once the reply has begun."""
     moment = rng.choice(["sending", "sent", "reading"])
-    body = json.dumps(good_body(rng, max_tokens=1000, stream=moment == "reading" or rng.random() < 0.5))
+    path, fields = good_request(
+        session, rng, max_tokens=1000, stream=moment == "reading" or rng.random() < 0.5
+    )
+    body = json.dumps(fields)
     headers = {"Host": "localhost", "Content-Type": "application/json", "Content-Length": len(body)}
     head = "".join(f"{name}: {value}\r\n" for name, value in {**headers, **session.headers}.items())
     reader, writer = await asyncio.open_connection(*session.address)
-    writer.write(f"POST {PATH} HTTP/1.1\r\n{head}\r\n{body[: -5 if moment == 'sending' else None]}".encode())
+    writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\n{body[: -5 if moment == 'sending' else None]}".encode())
     if moment == "reading" and b" 200 " in await reader.readline():
         await reader.readuntil(b"data: ")
     await asyncio.sleep(rng.random() / 200)
@@ -93,6 +113,7 @@ async def cancelled(session, rng):
 class Session:
     def __init__(self, server):
         self.address = server.http.base_url.host, server.http.base_url.port
+        self.can_chat = "has no tokenizer" not in server.log
         self.headers = {
             name: server.http.headers[name] for name in ["authorization"] if name in server.http.headers
         }
@@ -167,8 +188,8 @@ def run(server, capacity, num_requests):
 
 def main(num_requests=20_000, batch=32):
     with tempfile.TemporaryDirectory() as scratch:
-        model = write_config(Path(scratch) / "model", max_position_embeddings=2048)
-        flags = ["--device", "cpu", "--load_format", "dummy", "--max_batch_size", batch]
+        write_scripted_model(model := Path(scratch) / "model")
+        flags = ["--device", "cpu", "--max_batch_size", batch]
         # Too few pages for a full batch, so that prefixes are evicted all the time.
         flags += ["--set", f"max_queue_size={batch}", "--set", "kv_cache_config.max_tokens=4096"]
         with serving(Path(scratch), model, *flags) as server:
