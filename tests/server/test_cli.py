@@ -65,7 +65,6 @@ def test_the_table_shows_all_that_the_json_holds(tmp_path, capsys, monkeypatch):
         (["check", "MODEL", "--config", "absent.yaml"], "Cannot read the configuration file"),
         (["check", "MODEL", "--set", "port"], "KEY=VALUE"),
         (["MODEL", "--pp_size", "2"], "pipeline parallelism"),
-        (["serve", "MODEL", "--tp_size", "2"], "tensor_parallel_size is 2"),
         (["disaggregated", "-c", "x.yaml"], "`disaggregated` is not supported"),
         (["bench", "everything"], "invalid choice"),
     ],

@@ -168,6 +168,12 @@ def test_an_unsupported_architecture_is_one_clear_message(tmp_path):
     assert "BertForMaskedLM" in message and "LlamaForCausalLM" in message
 
 
+def test_more_gpus_than_can_be_served_is_one_clear_message(tmp_path):
+    assert "tensor_parallel_size is 2" in refusal(
+        write_config(tmp_path, num_key_value_heads=2), "--tp_size", 2
+    )
+
+
 def test_a_bad_chain_is_one_clear_message(tmp_path):
     message = refusal(write_config(tmp_path), TLLM_FMHA_LIBS="natve")
     assert "TLLM_FMHA_LIBS" in message and "Did you mean 'native'?" in message
