@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 
 from tests.engine.chat_models import TOOLS, as_format
-from tests.server.process import DEADLINE_S, serving, wait_for
+from tests.server.process import DEADLINE_S, environment, serving, wait_for
 from tests.server.scripted_model import write_scripted_model
 
 PATH, CHAT_PATH = "/v1/completions", "/v1/chat/completions"
@@ -55,7 +55,8 @@ def good_request(session, rng, **fields):
     path, body = PATH, {"max_tokens": rng.randint(1, 8), "ignore_eos": True}
     if session.can_chat and rng.random() < 0.3:
         path = CHAT_PATH
-        body |= {"messages": [{"role": "user", "content": f"é{rng.random()}"}], **chat_options(rng)}
+        # Few words, since the tokenizer caches 10,000 on each thread and would take long to level off.
+        body |= {"messages": [{"role": "user", "content": f"é{rng.randrange(50)}"}], **chat_options(rng)}
     else:
         prompt = [7] * rng.choice([0, 40]) + rng.choices(range(256), k=rng.randint(1, 60))
         body |= {"prompt": prompt, **rng.choice(OPTIONS)}
@@ -192,7 +193,8 @@ def main(num_requests=20_000, batch=32):
         flags = ["--device", "cpu", "--max_batch_size", batch]
         # Too few pages for a full batch, so that prefixes are evicted all the time.
         flags += ["--set", f"max_queue_size={batch}", "--set", "kv_cache_config.max_tokens=4096"]
-        with serving(Path(scratch), model, *flags) as server:
+        # glibc keeps freed memory in an arena for each thread. Filling those all takes about 50,000 requests.
+        with serving(Path(scratch), model, *flags, env=environment(MALLOC_ARENA_MAX="1")) as server:
             run(server, 2 * batch, num_requests)
 
 
