@@ -46,7 +46,7 @@ FLAGS = (
     Flag("revision hf_revision", "branch, tag or commit on the Hugging Face Hub"),
     Flag("tokenizer", "name or folder of the tokenizer (the model's)"),
     Flag("chat_template", "Jinja chat template, or a file that holds one (the tokenizer's)"),
-    Flag("tool_parser", "how the model writes tool calls: auto, none, qwen3, llama3, mistral and more (auto)"),
+    Flag("tool_parser", "how the model writes calls: auto, none, qwen3, llama3, mistral and more (auto)"),
     Flag("reasoning_parser", "how it marks its reasoning: auto, none, qwen3, deepseek-r1 and more (auto)"),
     Flag("dtype", "auto, bf16, fp16 or fp32 (auto: the checkpoint's)"),
     Flag("load_format", "auto, or dummy for random weights (auto)"),
