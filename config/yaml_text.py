@@ -5,6 +5,7 @@ So `32` and `"32"` are the same, as they are in a flag, and YAML cannot turn the
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,11 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         opened = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         pasted = error.problem_mark and "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or "")
         hint = " The text holds no-break spaces, which YAML does not take for spaces." if pasted else ""
-        raise ConfigError(f"{source}{line}: {error.problem}{opened}.{hint}") from None
+        problem = error.problem or ""
+        if re.search(r"\b(alias|anchor|tag)\b", problem + opened):  # PyYAML quotes the value
+            problem, opened = (re.sub(r" ['\"].*['\"]", "", each) for each in (problem, opened))
+            hint = " Put a value that starts with *, & or ! in quotes."
+        raise ConfigError(f"{source}{line}: {problem}{opened}.{hint}") from None
     except yaml.reader.ReaderError as error:
         before = text[: error.position]
         number = 1 + (before.count(b"\n") if isinstance(before, bytes) else before.count("\n"))

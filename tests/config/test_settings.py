@@ -166,7 +166,8 @@ def test_a_key_left_blank_in_the_file_does_not_open_the_server(read, yaml):
 def test_the_api_key_is_never_shown(read):
     settings = read("--api_key", "MARKER")
     assert "MARKER" not in repr(settings) + settings.model_dump_json()
-    for yaml in ("api_key: [MARKER]", "api_key: 'MARKER", "api_kee: MARKER"):
+    unquoted = [f"api_key: {sign}MARKER" for sign in ("*", "!", "!!", "!MARKER!", "&MARKER x\nhost: &")]
+    for yaml in (*unquoted, "api_key: [MARKER]", "api_key: 'MARKER", "api_kee: MARKER"):
         with pytest.raises(ConfigError) as error:
             read(yaml=yaml)
         assert "MARKER" not in str(error.value)
