@@ -5,6 +5,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import platform
 import signal
 import socket
 import sys
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 EXIT_WAIT_S = 5
 """How long an engine that was told to stop may take, before it is killed."""
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
 
 Expected = TypeVar("Expected", link.Planned, link.Ready)
 
@@ -88,6 +89,10 @@ def _main(settings: Settings, connection: socket.socket, others: list[socket.soc
     # The kernel ends even an engine that hangs. Elsewhere, it ends when it finds the link closed.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    # glibc gives threads up to eight arenas a core, and each keeps its own peak: with grammars compiled on
+    # many threads, memory would creep up for tens of thousands of requests.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
     if os.getppid() != parent:
         return
     atexit._clear()

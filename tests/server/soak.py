@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 
 from tests.engine.chat_models import TOOLS, as_format
-from tests.server.process import DEADLINE_S, environment, serving, wait_for
+from tests.server.process import DEADLINE_S, serving, wait_for
 from tests.server.scripted_model import write_scripted_model
 
 PATH, CHAT_PATH = "/v1/completions", "/v1/chat/completions"
@@ -193,8 +193,7 @@ def main(num_requests=20_000, batch=32):
         flags = ["--device", "cpu", "--max_batch_size", batch]
         # Too few pages for a full batch, so that prefixes are evicted all the time.
         flags += ["--set", f"max_queue_size={batch}", "--set", "kv_cache_config.max_tokens=4096"]
-        # glibc keeps freed memory in an arena for each thread. Filling those all takes about 50,000 requests.
-        with serving(Path(scratch), model, *flags, env=environment(MALLOC_ARENA_MAX="1")) as server:
+        with serving(Path(scratch), model, *flags) as server:
             run(server, 2 * batch, num_requests)
 
 
