@@ -238,7 +238,6 @@ def _install_gluon():
         warpgroup_mma=_warpgroup_mma,
         warpgroup_mma_wait=_warpgroup_mma_wait,
     )
-    _module("triton.experimental.gluon.nvidia.hopper", TensorDescriptor=_gpu_only)
     tl.block_type.layout = None
 
 
