@@ -14,7 +14,7 @@ from fmha_serve.models.rope import Rotary
 from fmha_serve.models.weights import Weights
 
 Tap = Callable[[int, torch.Tensor], object]
-"""Is shown the residual stream that enters each layer, which then overwrites it, and the one after the last."""
+"""Is shown the residual stream before each layer, which overwrites it, and after the last."""
 
 
 class Attention(Protocol):
