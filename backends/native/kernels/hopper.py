@@ -23,8 +23,9 @@ from fmha_serve.core import overlap
 
 GROUP_ROWS = gl.constexpr(64)
 SLOTS = gl.constexpr(2)
-RINGS_READY, FIRST_TURN = gl.constexpr(13), gl.constexpr(14)
-"""Named barriers. Each group has its own for its turns. Triton numbers those that it uses from 0."""
+RINGS_READY, FIRST_TURN = gl.constexpr(12), gl.constexpr(14)
+"""Named barriers, one of each for each group: `bar.sync` must be met at one place in the code. Triton
+numbers its own from 0."""
 
 
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
@@ -79,7 +80,8 @@ def _load(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr, GROU
             # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
             mbarrier.init(rings[side].filled.index(slot), count=128 if G.KEY_PAIRS == 1 else 1)
             mbarrier.init(rings[side].drained.index(slot), count=GROUPS)
-    _arrive_at(RINGS_READY, 1 + GROUPS)
+    for group in gl.static_range(GROUPS):
+        _arrive_at(RINGS_READY + group)
     barrier()
     load_tiles(rings, keys, values, plan, G, STAGES)
     _leave()
@@ -97,13 +99,13 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
     q = gl.allocate_shared_memory(keys.tiles.dtype, [GROUP_ROWS, G.HEAD_DIM], keys.tiles.layout)
     no_logits = gl.zeros([GROUP_ROWS, TILE], gl.float32, LOGITS)
     if TURNS and GROUP == 1:
-        _arrive_at(FIRST_TURN + 1 - GROUP, 2)
+        _arrive_at(FIRST_TURN + 1 - GROUP)
 
     segment = steps.first_segment(plan, G)
     overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
     queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
-    _wait_at(RINGS_READY, 3 if TURNS else 2)
+    _wait_at(RINGS_READY + GROUP)
     count = 0  # tiles taken from each ring so far
     logits = warpgroup_mma_wait(0, deps=[_start_segment(queries, q, keys, count, segment, no_logits, G)])
     while segment.num_tokens > 0:
@@ -120,12 +122,12 @@ def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.const
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
             k = _take(keys, count + 1).permute((1, 0))
             if TURNS:
-                _wait_at(FIRST_TURN + GROUP, 2)
+                _wait_at(FIRST_TURN + GROUP)
             logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
             operand = _as_operand(pairs, q.dtype, WEIGHTS)
             acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
             if TURNS:
-                _arrive_at(FIRST_TURN + 1 - GROUP, 2)
+                _arrive_at(FIRST_TURN + 1 - GROUP)
             logits = warpgroup_mma_wait(1, deps=[logits])
             _give_back(keys, count + 1)
             weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
@@ -199,13 +201,13 @@ def _give_back(ring, count):
 
 
 @gluon.jit
-def _wait_at(BARRIER: gl.constexpr, GROUPS: gl.constexpr):
-    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,n,n", [BARRIER, 128 * GROUPS], gl.int32, False, 1)
+def _wait_at(BARRIER: gl.constexpr):
+    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [BARRIER], gl.int32, False, 1)
 
 
 @gluon.jit
-def _arrive_at(BARRIER: gl.constexpr, GROUPS: gl.constexpr):
-    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,n,n", [BARRIER, 128 * GROUPS], gl.int32, False, 1)
+def _arrive_at(BARRIER: gl.constexpr):
+    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [BARRIER], gl.int32, False, 1)
 
 
 @gluon.jit
