@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.selector.cells import GRAMMAR, Cell, random_cells, standard_cells
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.selector import Selector
+from fmha_serve.server.bench_files import check_file, check_plot_file
 
 Row = dict[str, Any]
 
@@ -38,34 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     cells, selector = _cells(args), Selector.from_environment()
-    for flag, path in (("--json", args.json), ("--plot", args.plot)):
-        if path and not path.parent.is_dir():
-            raise ConfigError(f"{flag}: the folder {path.parent} does not exist.")
-        if path and path.is_dir():
-            raise ConfigError(f"{flag}: {path} is a folder. Name a file.")
-    draw = _drawer(args.plot) if args.plot else None
+    if args.json:
+        check_file("--json", args.json)
+    if args.plot:
+        check_plot_file(args.plot)
     device, rows = detect_device(), []
     print(f"On {device}. > marks the selected route, and * a library that rounds queries to FP8.")
     for cell in cells:
         for kv_dtype in args.kv_dtype or DEFAULT_KV_DTYPES:
             rows.append(_measure_row(cell, kv_dtype, device, selector, args.library or list(libraries())))
             print(_format_row(rows[-1]), flush=True)
-    if args.json or draw:
+    if args.json or args.plot:
         report = json.dumps(_report(device, rows), indent=1)
         if args.json:
             args.json.write_text(report)
-        if draw:
+        if args.plot:
+            from fmha_serve.server.plot import draw
+
             draw(json.loads(report), args.plot)
-
-
-def _drawer(path: Path) -> Callable[[Row, Path], None]:
-    try:
-        from fmha_serve.server import plot
-    except ImportError as error:
-        raise ConfigError(f"--plot needs matplotlib ({error}).\nFix: pip install matplotlib") from error
-    if path.suffix.lower().removeprefix(".") not in plot.FILE_TYPES:
-        raise ConfigError(f"--plot {path}: end the name with .png, .svg or .pdf.")
-    return plot.draw
 
 
 def _report(device: Device, rows: list[Row]) -> Row:

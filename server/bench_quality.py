@@ -1,7 +1,6 @@
 """`fmha-serve bench quality`: what each KV dtype costs in accuracy, on the user's model and text."""
 
 import argparse
-import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +16,7 @@ from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.engine.deployment import Deployment, plan_deployment
 from fmha_serve.engine.text import load_codec
 from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.server.bench_files import write_json
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         "predicted_tokens": sum(len(each) - 1 for each in windows),
         "results": [],
     }
-    _write_json(report, args.json)  # a bad path should not cost a whole run
+    write_json(report, args.json)  # a bad path should not cost a whole run
     from fmha_serve.engine.quality import QualityMeter
 
     meter = QualityMeter(windows)
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
         logger.info("Measuring %s ...", name)
         row = {"kv_dtype": name, "bytes_per_token": deployment.bytes_per_token}
         report["results"].append(row | asdict(meter.measure(deployment)))
-        _write_json(report, args.json)
+        write_json(report, args.json)
     _print(report)
 
 
@@ -121,15 +121,6 @@ def _plan(settings: Settings) -> list[Deployment]:
         except SetupError as error:
             logger.warning("Leaving out %s, which cannot be served here.\n%s", dtype, error)
     return deployments
-
-
-def _write_json(report: dict[str, Any], path: Path | None) -> None:
-    if path is None:
-        return
-    try:
-        path.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"Cannot write --json {path}: {error.strerror}.") from error
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """From the timings of requests to one report, which `bench engine` and `bench serve` share."""
 
 import argparse
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fmha_serve.core.errors import ConfigError
+from fmha_serve.server.bench_files import check_json_writable, check_plot_file, write_json
 from fmha_serve.server.route_table import align
 from fmha_serve.server.workload import Workload
 
@@ -95,14 +94,14 @@ class Report:
         self.content: Json = {"workloads": []}
         self._json_file: Path | None = args.json
         self._plot_file: Path | None = args.plot
-        self._write("", "a")  # A start that fails must leave earlier results as they are.
+        check_json_writable(self._json_file)
         if self._plot_file:
-            _check_plot_file(self._plot_file)
+            check_plot_file(self._plot_file)
 
     def add(self, row: Json, **latest: Any) -> None:
         self.content["workloads"].append(row)
         self.content |= latest
-        self._write(json.dumps(self.content, indent=2) + "\n", "w")
+        write_json(self.content, self._json_file)
 
     def finish(self) -> None:
         print(format_table(self.content["workloads"]), flush=True)
@@ -110,23 +109,6 @@ class Report:
             from fmha_serve.server.plot import draw_workloads
 
             draw_workloads(self.content, self._plot_file)
-
-    def _write(self, text: str, mode: str) -> None:
-        try:
-            if self._json_file:
-                with self._json_file.open(mode) as file:
-                    file.write(text)
-        except OSError as error:
-            raise ConfigError(f"Cannot write --json {self._json_file}: {error.strerror}.") from error
-
-
-def _check_plot_file(path: Path) -> None:
-    try:
-        from fmha_serve.server.plot import FILE_TYPES
-    except ImportError as error:
-        raise ConfigError(f"--plot needs matplotlib ({error}).\nFix: pip install matplotlib") from error
-    if path.suffix.lower().removeprefix(".") not in FILE_TYPES or not path.parent.is_dir() or path.is_dir():
-        raise ConfigError(f"--plot {path}: name a .png, .svg or .pdf file in a folder that exists.")
 
 
 def format_table(rows: Sequence[Json]) -> str:
