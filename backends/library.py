@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import PAGE_SIZES, AttentionCase, Dtype, LayerKind, Phase, ScaleOrder
@@ -37,7 +37,7 @@ class Kernel(Protocol):
 
     def run(
         self,
-        query: "Tensor",
+        query: Any,
         pages: "LayerPages",
         out: "Tensor",
         sinks: "Tensor | None" = None,
@@ -46,11 +46,12 @@ class Kernel(Protocol):
         """Causal attention for the planned batch, whose new keys and values are in the cache.
 
         `query` is [token, head, dim] with any token stride, and `out` the same but contiguous.
+        A kind of layer that needs more has a class of queries, which is sliced by token as a tensor is.
         `sinks` is FP32 [head]: one more logit in each softmax, unscaled and with no value.
         `stats`, FP32 [token, head, 2], receives (m, l) with l * exp(m) = the sum of exp(logit).
         """
 
-    def load(self, query: "Tensor", pages: "LayerPages", out: "Tensor", sinks: "Tensor | None") -> None:
+    def load(self, query: Any, pages: "LayerPages", out: "Tensor", sinks: "Tensor | None") -> None:
         """Called once at start-up, before any plan. A kernel that picks its launches by the batch builds
         them all here, for tensors like these."""
         return
@@ -64,7 +65,9 @@ class FmhaLibrary(ABC):
     sms: ClassVar[Collection[int] | None] = None
     """The architectures that it runs on. None means any device, the CPU included."""
 
-    kinds: ClassVar[Collection[LayerKind]] = (LayerKind.GQA,)
+    kind: ClassVar[LayerKind] = LayerKind.GQA
+    """A library that serves several kinds of layer has a class for each, under one name."""
+
     phases: ClassVar[Collection[Phase]] = tuple(Phase)
     page_sizes: ClassVar[Collection[int]] = PAGE_SIZES
     head_dims: ClassVar[Collection[int] | None] = None
@@ -100,8 +103,8 @@ class FmhaLibrary(ABC):
             yield Refusal(f"needs {_architectures(self.sms)}, not {device}")
         elif self.package and self.package not in device.packages:
             yield Refusal(f"{self.package} is not installed", INSTALL_COMMANDS.get(self.package))
-        if layer.kind not in self.kinds:
-            yield Refusal(f"serves {_either(self.kinds)} layers, not {layer.kind}")
+        if layer.kind is not self.kind:
+            yield Refusal(f"serves no {layer.kind} layers")
             return  # the limits below are about its own kind of layer
         if case.phase not in self.phases:
             yield Refusal(f"serves {_either(self.phases)}, not {case.phase}")

@@ -1,6 +1,7 @@
 """A random attention problem with a known answer, for the start-up self-test and the benchmark."""
 
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +24,11 @@ class Probe:
     """Requests, given as (cached, new) tokens, on shuffled pages filled through the real write path.
 
     The full pages among their first `shared_len` tokens are the same pages.
+    This one is for GQA. Another kind of layer overrides `_fill`, `_make_query` and `_reference`.
     """
+
+    LONG_CONTEXT: ClassVar[int] = 1200
+    """Enough cached tokens to reach every path of a kernel."""
 
     def __init__(
         self,
@@ -53,18 +58,19 @@ class Probe:
         self.num_pages = len(shuffled)
         slots = torch.arange(self.num_pages * case.page_size, device=self._random.device) + case.page_size
         for pages in self.layers.values():
-            write_kv(pages, slots, *self._normal(2, len(slots), layer.num_kv_heads, layer.head_dim))
-        # As a model gives them: a strided view of its fused projection.
-        projection = self._normal(
-            self.batch.num_tokens, layer.num_heads + 2 * layer.num_kv_heads, layer.head_dim
-        )
-        self.query = projection[:, : layer.num_heads]
+            self._fill(pages, slots)
+        self.query = self._make_query()
         self.sinks = self._normal(layer.num_heads).float() + 4 if layer.has_sinks else None
         self._expected: torch.Tensor | None = None
 
+    def new_out(self) -> torch.Tensor:
+        layer = self._layer
+        shape = self.batch.num_tokens, layer.num_heads, layer.output_dim
+        return torch.full(shape, torch.nan, dtype=TORCH_DTYPES[layer.dtype], device=self._random.device)
+
     def run(self, kernel: Kernel) -> torch.Tensor:
         """The first layer's output from a kernel that has planned `batch`."""
-        out = torch.full_like(self.query, torch.nan, memory_format=torch.contiguous_format)
+        out = self.new_out()
         kernel.run(self.query, self.layers[0], out, self.sinks)
         return out
 
@@ -75,6 +81,15 @@ class Probe:
                 [self._reference(self.layers[0], i) for i in range(self.batch.num_requests)]
             )
         return float(((out.float() - self._expected).norm() / self._expected.norm()).nan_to_num(torch.inf))
+
+    def _fill(self, pages: LayerPages, slots: torch.Tensor) -> None:
+        write_kv(pages, slots, *self._normal(2, len(slots), self._layer.num_kv_heads, self._layer.head_dim))
+
+    def _make_query(self) -> Any:
+        """As a model gives them: a strided view of its fused projection."""
+        layer = self._layer
+        heads = layer.num_heads + 2 * layer.num_kv_heads
+        return self._normal(self.batch.num_tokens, heads, layer.head_dim)[:, : layer.num_heads]
 
     def _normal(self, *shape: int) -> torch.Tensor:
         dtype = TORCH_DTYPES[self._layer.dtype]

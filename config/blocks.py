@@ -37,6 +37,8 @@ class KvCacheConfig(Block):
     """0 sets no limit."""
 
     enable_block_reuse: bool = True
+    max_attention_window: tuple[PositiveInt, ...] = ()
+    """The most keys that a query sees, for each layer. A shorter list repeats."""
 
     @field_validator("tokens_per_block")
     @classmethod
@@ -145,3 +147,12 @@ class SpeculativeConfig(Block):
 class SparseAttentionConfig(Block):
     algorithm: Annotated[Literal["minimax_m3"], ANY_CASE]
     implementation: Annotated[Literal["triton", "msa"], ANY_CASE] = "triton"
+    indexer_kv_dtype: Annotated[Literal["bf16", "fp8"], ANY_CASE] = "bf16"
+
+    # Those that are set overrule the checkpoint.
+    sparse_num_index_heads: PositiveInt | None = None
+    sparse_index_dim: PositiveInt | None = None
+    sparse_block_size: PositiveInt | None = None
+    sparse_topk_blocks: PositiveInt | None = None
+    sparse_init_blocks: NonNegativeInt | None = None
+    sparse_local_blocks: PositiveInt | None = None

@@ -79,15 +79,8 @@ KEYS: dict[str, Key] = {
 
     "modeling_v2": _unserved(*OFF, "auto"),
     "speculative_config.use_relaxed_acceptance_for_thinking": _unserved(*OFF),
-    "sparse_attention_config.indexer_kv_dtype": _unserved("bf16"),
-    "sparse_attention_config.sparse_block_size": _unserved("128"),
     "sparse_attention_config.sparse_disable_index_value": _unserved(*ON),
-    "sparse_attention_config.sparse_index_dim": _unserved("128"),
-    "sparse_attention_config.sparse_init_blocks": _unserved("0"),
-    "sparse_attention_config.sparse_local_blocks": _unserved("1"),
-    "sparse_attention_config.sparse_num_index_heads": _unserved("4"),
     "sparse_attention_config.sparse_score_type": _unserved("max"),
-    "sparse_attention_config.sparse_topk_blocks": _unserved("16"),
 
     "allow_request_chat_template": _refused("a chat template sent in a request", *OFF),
     "backend": _refused("a backend other than pytorch", "pytorch"),
@@ -102,7 +95,6 @@ KEYS: dict[str, Key] = {
     "generation_config": _refused("taking sampling defaults from generation_config.json", "trtllm"),
     "grpc": _refused("gRPC", *OFF),
     "kv_cache_config.event_buffer_max_size": _refused("publishing KV cache events", "0"),
-    "kv_cache_config.max_attention_window": _refused("an attention window other than the model's own"),
     "lora_config": _refused("LoRA"),
     "max_beam_width": _refused("beam search", "1"),
     "media_io_kwargs": _MULTIMODAL,

@@ -93,6 +93,10 @@ class Batch:
     """Set, with `graphed`, where a graph serves steps of any make-up. The kernel is then given all of the
     step's rows, and its launches may depend on their number alone."""
 
+    kv_bounds: Ints | None = None
+    """For each query token, how many of its request's first keys it sees, in place of the causal rule.
+    Zero gives a zero output. Only MLA decode and verify take it."""
+
     @classmethod
     def of(
         cls,

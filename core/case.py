@@ -57,6 +57,32 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
+class BlockSparsity:
+    """For each query token and KV head, an index head picks the blocks of keys that are attended to."""
+
+    index_dim: int
+    block_size: int
+    top_blocks: int
+    """How many it picks, counting the initial and local ones that it always does."""
+
+    initial_blocks: int = 0
+    local_blocks: int = 1
+    index_dtype: Dtype | None = None
+    """The format of the cached index keys. None means that of the queries."""
+
+
+@dataclass(frozen=True)
+class LatentHeads:
+    """What a cached latent expands to. The rest of `LayerSpec.head_dim` is the key's rotary part."""
+
+    latent_dim: int
+    key_dim: int
+    """Without the rotary part."""
+
+    value_dim: int
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """One attention layer as one rank sees it. Layers that are equal share their routes."""
 
@@ -77,9 +103,22 @@ class LayerSpec:
     pinned_library: str | None = None
     """Set where the model itself keeps the layer on one library, whatever the chain says."""
 
+    scale: float | None = None
+    """What logits are multiplied by, if that is not the inverse root of `head_dim`."""
+
+    sparsity: BlockSparsity | None = None
+    latent: LatentHeads | None = None
+    conv_taps: int = 0
+    """The length of the convolution ahead of a recurrent layer's queries, keys and values."""
+
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def output_dim(self) -> int:
+        """The width of a head's result."""
+        return self.latent.value_dim if self.latent else self.head_dim
 
     @property
     def window_left(self) -> int:
@@ -88,7 +127,7 @@ class LayerSpec:
 
     @property
     def softmax_scale(self) -> float:
-        return float(self.head_dim**-0.5)
+        return self.scale or float(self.head_dim**-0.5)
 
 
 @dataclass(frozen=True)

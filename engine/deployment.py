@@ -102,7 +102,7 @@ def plan_deployment(
     os.environ.update(settings.env_overrides)
     if settings.ignored_keys:
         logger.warning("Accepted, with no effect in fmha-serve: %s", ", ".join(settings.ignored_keys))
-    model = read_model_config(settings.model, settings.revision, settings.model_kwargs)
+    model = read_model_config(settings.model, settings.revision, settings.model_kwargs).configured(settings)
     draft = read_draft_config(settings)
     warnings = []
     if unserved := "; ".join(_unserved(settings, model, draft)):

@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from fmha_serve import __version__
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import library_for
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import ConfigError, SetupError
@@ -55,7 +55,9 @@ def open_kernels(deployment: Deployment, *, filling: bool = False) -> KernelSour
     hook_triton()
     command = warm_command(settings, folder.path)
     source = KernelSource(folder, command, may_build=filling or not settings.kernel_dir)
-    if any(libraries()[route.library].package == "flashinfer" for route in deployment.routes.routes):
+    if any(
+        library_for(route.library, route.case).package == "flashinfer" for route in deployment.routes.routes
+    ):
         with source.in_use():  # an import may start Triton's driver, which has a helper to load
             hook_flashinfer()
     return source

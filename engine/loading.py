@@ -8,20 +8,42 @@ import torch
 from fmha_serve.core.case import Role
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.engine.drafter import Drafter
+from fmha_serve.engine.model_drafters import DraftTarget, Eagle
+from fmha_serve.engine.ngram import NGram
+from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.manager import CachedLayer
+from fmha_serve.models.build import build_model
 from fmha_serve.models.calibration import NUM_TOKENS, OnePrompt, calibrate
-from fmha_serve.models.decoder import Attention, Decoder
+from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.llama import Eagle3
+from fmha_serve.models.parts import Attention
 from fmha_serve.models.weights import Weights, open_weights
+from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)
+
+Scales = dict[int, tuple[float, float]]
 
 
 def load_model(deployment: Deployment) -> Decoder:
     with weights_of(deployment, Role.TARGET) as weights:
-        model = Decoder(deployment.model_config, weights)
+        model = build_model(deployment.model_config, weights)
     return calibrate(model, cached_layers(deployment, Role.TARGET))
+
+
+def load_drafter(
+    deployment: Deployment, target: Decoder, attention: RoutedAttention, table: TokenTable
+) -> tuple[Drafter, Scales]:
+    speculation = deployment.settings.speculative_config
+    assert speculation
+    if speculation.decoding_type == "ngram":
+        return NGram(speculation.max_draft_len, speculation.max_matching_ngram_size), {}
+    model = load_draft_model(deployment, target)
+    kind = Eagle if speculation.is_eagle else DraftTarget
+    drafter = kind(model, attention, table, deployment.cache.page_size, deployment.limits.max_tokens)
+    return drafter, model.kv_scales
 
 
 def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | EagleModel:
@@ -30,7 +52,7 @@ def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | Eagle
     layers = cached_layers(deployment, Role.DRAFT)
     with weights_of(deployment, Role.DRAFT) as weights:
         if not isinstance(config, Eagle3):
-            return calibrate(Decoder(config, weights, first_layer=len(target.layers)), layers)
+            return calibrate(build_model(config, weights, first_layer=len(target.layers)), layers)
         taps = config.taps(len(target.layers), speculation.eagle3_layers_to_capture)
         logger.info("Eagle3 reads the outputs of the target's layers %s", [tap - 1 for tap in taps])
         eagle = EagleModel(config, weights, target, taps, max(deployment.limits.max_tokens, NUM_TOKENS))

@@ -12,6 +12,7 @@ import torch
 from fmha_serve.engine.draw import draw, report_logprobs
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.self_attention import SelfAttention
 
 ROW_COUNTS = (1, 2)
 """More rows could reach cuBLAS, which keeps a workspace for each thread, at the KV cache's cost."""
@@ -28,6 +29,8 @@ def compile_jobs(model: Decoder) -> list[Callable[[], None]]:
 def _run_attention_products(model: Decoder, num_rows: int) -> None:
     config, layer = model.config, model.layers[0]
     residual = model.embedding.new_zeros(num_rows, config.hidden_size)
+    if not isinstance(layer.attention, SelfAttention):
+        return
     layer.attention.qkv.normed(residual, layer.attention_norm)
     layer.attention.output.add_to(
         residual, residual.new_zeros(num_rows, config.num_attention_heads * config.head_dim)
@@ -36,7 +39,8 @@ def _run_attention_products(model: Decoder, num_rows: int) -> None:
 
 def _run_mlp(model: Decoder, num_rows: int) -> None:
     residual = model.embedding.new_zeros(num_rows, model.config.hidden_size)
-    model.layers[0].mlp.add_to(residual)
+    layer = model.layers[0]
+    layer.feed_forward.add_to(residual, residual, layer.feed_forward_norm)
     model.logits(residual)
 
 

@@ -16,17 +16,15 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Phase, Role
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.drafter import Drafter
 from fmha_serve.engine.grammar import Grammars
 from fmha_serve.engine.graphs import cuda_recorder
-from fmha_serve.engine.loading import cached_layers, load_draft_model, weights_of
-from fmha_serve.engine.model_drafters import DraftTarget, Eagle
-from fmha_serve.engine.ngram import NGram
+from fmha_serve.engine.loading import Scales, cached_layers, load_drafter, weights_of
 from fmha_serve.engine.precompile import compile_jobs
 from fmha_serve.engine.runner import Runner
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.engine.warmup import WarmUp, attend_at_every_batch_size
+from fmha_serve.models.build import build_model
 from fmha_serve.models.calibration import calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.selector.attention import RoutedAttention
@@ -36,8 +34,6 @@ logger = logging.getLogger(__name__)
 GIB = 2**30
 CPU_CACHE_BYTES = GIB
 CPU_CACHE_TOKENS = 2**16
-
-Scales = dict[int, tuple[float, float]]
 
 _SMALLER_MODEL = "use a smaller model"
 _LESS_CACHE = "lower --free_gpu_memory_fraction"
@@ -51,7 +47,10 @@ def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttent
     limits, page_size = deployment.limits, deployment.cache.page_size
     attentions, target = _build_routes_and_load(deployment)
     table = TokenTable(target.config.vocab_size, limits.max_requests, deployment.draft_len, target.device)
-    drafter, draft_scales = _load_drafter(deployment, target, attentions[-1], table)
+    drafter, draft_scales = None, Scales()
+    if deployment.draft_len:
+        with _stage("Setting up the drafter", _SMALLER_MODEL):
+            drafter, draft_scales = load_drafter(deployment, target, attentions[-1], table)
     runner = Runner(target, attentions[0], table, limits, page_size, drafter)
     scales = target.kv_scales | draft_scales
     free_bytes = None
@@ -89,7 +88,7 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
     ):
 
         def read_and_compile() -> Decoder:
-            model = Decoder(deployment.model_config, weights)
+            model = build_model(deployment.model_config, weights)
             jobs = compile_jobs(model) if deployment.device.is_gpu else []
             with ThreadPoolExecutor(thread_name_prefix="compile") as compilers:
                 for compiled in [compilers.submit(copy_context().run, job) for job in jobs]:
@@ -100,21 +99,6 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
         for attention in attentions:
             attention.self_test()
         return attentions, calibrate(reading.result(), cached_layers(deployment, Role.TARGET))
-
-
-def _load_drafter(
-    deployment: Deployment, target: Decoder, attention: RoutedAttention, table: TokenTable
-) -> tuple[Drafter | None, Scales]:
-    speculation = deployment.settings.speculative_config
-    if speculation is None:
-        return None, {}
-    if deployment.draft_config is None:
-        return NGram(speculation.max_draft_len, speculation.max_matching_ngram_size), {}
-    with _stage("Loading the draft model", _SMALLER_MODEL):
-        model = load_draft_model(deployment, target)
-    kind = Eagle if speculation.is_eagle else DraftTarget
-    drafter = kind(model, attention, table, deployment.cache.page_size, deployment.limits.max_tokens)
-    return drafter, model.kv_scales
 
 
 def _allocate(deployment: Deployment, num_tokens: int, scales: Scales) -> None:

@@ -24,12 +24,28 @@ class PoolLayout:
     page_size: int
     kv_dtype: Dtype
     scale_order: ScaleOrder = ScaleOrder.LINEAR
+    latent_dim: int = 0
+    """MLA: the values are this many of the keys' first channels, and take no memory."""
+
+    index_dim: int = 0
+    index_dtype: Dtype | None = None
+    """Sparse layers: each token also has one index key."""
+
+    conv_taps: int = 0
+    """Recurrent layers: a page holds one sequence's state, and no tokens."""
 
     @classmethod
     def of(cls, route: Route) -> "PoolLayout":
-        case = route.case
+        case, layer = route.case, route.case.layer
         return cls(
-            case.layer.num_kv_heads, case.layer.head_dim, case.page_size, case.kv_dtype, route.scale_order
+            layer.num_kv_heads,
+            layer.head_dim,
+            case.page_size,
+            case.kv_dtype,
+            route.scale_order,
+            layer.latent.latent_dim if layer.latent else 0,
+            *_index_format(layer),
+            layer.conv_taps,
         )
 
 
@@ -38,4 +54,12 @@ def bytes_per_token(layer: LayerSpec, kv_dtype: Dtype) -> int:
     sides = (kv_dtype.of_keys, kv_dtype.of_values)[
         : {LayerKind.MLA: 1, LayerKind.RECURRENT: 0}.get(layer.kind, 2)
     ]
-    return int(layer.num_kv_heads * layer.head_dim * sum(BITS_PER_VALUE[side] for side in sides) / 8)
+    bits = layer.num_kv_heads * layer.head_dim * sum(BITS_PER_VALUE[side] for side in sides)
+    index_dim, index_dtype = _index_format(layer)
+    return int(bits + (index_dim * BITS_PER_VALUE[index_dtype] if index_dtype else 0)) // 8
+
+
+def _index_format(layer: LayerSpec) -> tuple[int, Dtype | None]:
+    if layer.sparsity is None:
+        return 0, None
+    return layer.sparsity.index_dim, layer.sparsity.index_dtype or layer.dtype

@@ -1,8 +1,9 @@
 """The tensors that hold the pages."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import zip_longest
 
 import torch
 
@@ -55,9 +56,14 @@ class PagedTensor:
 
 @dataclass(frozen=True)
 class LayerPages:
+    """For a recurrent layer, `keys` holds its FP32 states [page, head, dim, dim], and `values` the last
+    inputs of its convolution, [page, tap, query | key | value, head * dim]."""
+
     layout: PoolLayout
     keys: PagedTensor
     values: PagedTensor
+    index_keys: PagedTensor | None = None
+    """Of a sparse layer, with one head."""
 
 
 def allocate_pools(
@@ -75,27 +81,55 @@ def allocate_pools(
     pages = {}
     for layout in dict.fromkeys(layouts.values()):
         layers = [layer for layer in layouts if layouts[layer] == layout]
-        shape = (len(layers), num_pages, layout.num_kv_heads, layout.page_size)
-        keys = _side_pool(allocate, shape, layout.head_dim, layout.kv_dtype.of_keys)
-        values = _side_pool(allocate, shape, layout.head_dim, layout.kv_dtype.of_values)
-        for layer, key_tensors, value_tensors in zip(layers, keys, values, strict=True):
-            key_scale, value_scale = (
-                scales.get(layer, (1.0, 1.0)) if layout.kv_dtype.is_quantized else (1.0, 1.0)
-            )
-            pages[layer] = LayerPages(
-                layout,
-                PagedTensor(*key_tensors, key_scale),
-                PagedTensor(*value_tensors, value_scale, layout.scale_order),
-            )
+        pool = _state_pool if layout.conv_taps else _token_pool
+        for layer, unscaled in zip(layers, pool(allocate, layout, len(layers), num_pages), strict=True):
+            is_scaled = layout.kv_dtype.is_quantized and layer in scales
+            pages[layer] = _with_scales(unscaled, *scales[layer]) if is_scaled else unscaled
     return pages
+
+
+def _with_scales(pages: LayerPages, key_scale: float, value_scale: float) -> LayerPages:
+    if pages.layout.latent_dim:
+        value_scale = key_scale
+    return replace(
+        pages, keys=replace(pages.keys, scale=key_scale), values=replace(pages.values, scale=value_scale)
+    )
+
+
+def _token_pool(
+    allocate: Callable[..., torch.Tensor], layout: PoolLayout, num_layers: int, num_pages: int
+) -> Iterator[LayerPages]:
+    def side(heads: int, dim: int, dtype: Dtype) -> list[PagedTensor]:
+        return _side_pool(allocate, (num_layers, num_pages, heads, layout.page_size), dim, dtype)
+
+    keys = side(layout.num_kv_heads, layout.head_dim, layout.kv_dtype.of_keys)
+    if layout.latent_dim:
+        values = [PagedTensor(each.data[..., : layout.latent_dim]) for each in keys]
+    else:
+        values = side(layout.num_kv_heads, layout.head_dim, layout.kv_dtype.of_values)
+    index_keys = side(1, layout.index_dim, layout.index_dtype) if layout.index_dtype else []
+    for key, value, index_key in zip_longest(keys, values, index_keys):
+        yield LayerPages(layout, key, replace(value, scale_order=layout.scale_order), index_key)
+
+
+def _state_pool(
+    allocate: Callable[..., torch.Tensor], layout: PoolLayout, num_layers: int, num_pages: int
+) -> Iterator[LayerPages]:
+    heads, dim = layout.num_kv_heads, layout.head_dim
+    states = allocate((num_layers, num_pages, heads, dim, dim), dtype=torch.float32)
+    inputs = allocate(
+        (num_layers, num_pages, layout.conv_taps - 1, 3, heads * dim), dtype=TORCH_DTYPES[layout.kv_dtype]
+    )
+    for state, last_inputs in zip(states, inputs, strict=True):
+        yield LayerPages(layout, PagedTensor(state), PagedTensor(last_inputs))
 
 
 def _side_pool(
     allocate: Callable[..., torch.Tensor], shape: tuple[int, ...], head_dim: int, dtype: Dtype
-) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-    """Each layer's data and block scales, for the keys or for the values."""
+) -> list[PagedTensor]:
+    """Each layer's keys, or its values."""
     if dtype is not Dtype.NVFP4:
-        return [(data, None) for data in allocate((*shape, head_dim), dtype=TORCH_DTYPES[dtype])]
+        return [PagedTensor(data) for data in allocate((*shape, head_dim), dtype=TORCH_DTYPES[dtype])]
     packed = allocate((*shape, head_dim // 2), dtype=TORCH_DTYPES[dtype])
     block_scales = allocate((*shape, head_dim // NVFP4_BLOCK), dtype=torch.float8_e4m3fn)
-    return list(zip(packed, block_scales, strict=True))
+    return list(map(PagedTensor, packed, block_scales))

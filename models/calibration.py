@@ -25,12 +25,14 @@ from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.kvcache.pools import LayerPages, PagedTensor
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import torch_ops
-from fmha_serve.models.decoder import Attention, Decoder, SelfAttention
+from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.fp8 import Fp8Linear
 from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
 from fmha_serve.models.linear import Linear, PlainLinear
 from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.parts import Attention
 from fmha_serve.models.rope import Rotary
+from fmha_serve.models.self_attention import SelfAttention
 
 NUM_TOKENS = 512
 

@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.models.decoder import Attention, Decoder, Mlp, SelfAttention, load_norm
+from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.llama import Eagle3
+from fmha_serve.models.feed_forward import load_feed_forward
 from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.parts import Attention, FeedForward, load_norm
 from fmha_serve.models.rope import Rotary
+from fmha_serve.models.self_attention import SelfAttention
 from fmha_serve.models.weights import Weights
 
 
@@ -23,7 +26,8 @@ class EagleLayer(NamedTuple):
     token_norm: Norm
     feature_norm: Norm
     attention: SelfAttention
-    mlp: Mlp
+    feed_forward_norm: Norm
+    feed_forward: FeedForward
 
 
 class EagleModel:
@@ -39,12 +43,14 @@ class EagleModel:
         if "embed_tokens.weight" in weights:
             self.embedding = weights.read("embed_tokens.weight", config.vocab_size, hidden)
         name = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
+        (spec,) = config.layers()
         self.layers = [
             EagleLayer(
                 load_norm(config, weights, f"{name}.input_layernorm"),
                 load_norm(config, weights, f"{name}.hidden_norm"),
-                SelfAttention(config, weights, f"{name}.self_attn", self.first_layer, inputs=2 * hidden),
-                Mlp(config, weights, name),
+                SelfAttention(config, weights, f"{name}.self_attn", self.first_layer, spec, 2 * hidden),
+                load_norm(config, weights, f"{name}.post_attention_layernorm"),
+                load_feed_forward(config, weights, name, 0),
             )
         ]
         self._taps, width = taps, len(taps) * hidden
@@ -105,12 +111,12 @@ class EagleModel:
         (layer,), features = self.layers, self.features[: len(tokens)]
         normed = layer.feature_norm(features)
         inputs = torch.cat([layer.token_norm(F.embedding(tokens, self.embedding)), normed], dim=1)
-        mixed = layer.attention.mix(layer.attention.qkv(inputs), self.rotary.turns(positions), attention)
+        mixed = layer.attention(inputs, None, self.rotary.turns(positions), attention)
         residual = normed if self._switches.norm_before_residual else features.clone()
         if rows is not None:
             mixed, residual = mixed[rows], residual[rows]
         layer.attention.output.add_to(residual, mixed)
-        layer.mlp.add_to(residual)
+        layer.feed_forward.add_to(residual, residual, layer.feed_forward_norm)
         return self._final_norm(residual) if self._switches.norm_output else residual
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -120,7 +120,7 @@ class GpuFp8Linear(Fp8Linear):
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return self._multiply(values)
 
-    def normed(self, values: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def normed(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         return self._multiply(values, norm)
 
     def add_to(self, residual: torch.Tensor, values: torch.Tensor) -> None:

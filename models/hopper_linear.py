@@ -20,16 +20,16 @@ class HopperLinear(PlainLinear):
             return thin_product(values, self.weight, self.bias)
         return super().__call__(values)
 
-    def normed(self, values: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def normed(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         if len(values) <= self._most_thin:
             return thin_product(values, self.weight, self.bias, norm)
         return super().normed(values, norm)
 
-    def gated(self, values: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def gated(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         if len(values) <= self._most_thin:
             return thin_product(values, self.weight, self.bias, norm, gated=True)
         if len(values) >= MIN_TOKENS and self._fuses_gate:
-            return gated_product(norm(values), self.weight)
+            return gated_product(norm(values) if norm else values, self.weight)
         return super().gated(values, norm)
 
     def add_to(self, residual: torch.Tensor, values: torch.Tensor) -> None:

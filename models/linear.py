@@ -40,10 +40,10 @@ class Linear(ABC):
     @abstractmethod
     def __call__(self, values: torch.Tensor) -> torch.Tensor: ...
 
-    def normed(self, values: torch.Tensor, norm: Norm) -> torch.Tensor:
-        return self(norm(values))
+    def normed(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        return self(norm(values) if norm else values)
 
-    def gated(self, values: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def gated(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         """silu(gate) * up, where the outputs of `normed` are the gates and then the ups."""
         gated: torch.Tensor = ops_for(values.device).silu_and_mul(self.normed(values, norm))
         return gated

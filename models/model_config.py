@@ -163,6 +163,10 @@ class ModelConfig(Section):
         """The checkpoint's own draft layers."""
         return []
 
+    def configured(self, settings: Settings) -> Self:
+        """This model as the settings change it."""
+        return self
+
     def traits(self, settings: Settings) -> frozenset[str]:
         """The facts about this model that the selector's rules depend on."""
         if settings.sparse_attention_config:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from fmha_serve.backends.library import Kernel
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import NO_SLOT, Batch, BatchLimits, PaddedStep
 from fmha_serve.core.case import Phase, Role
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.manager import KVCacheManager
 from fmha_serve.kvcache.sharing import with_shared_runs
-from fmha_serve.kvcache.write import Destination, write_kv
+from fmha_serve.kvcache.write import Destination
 from fmha_serve.selector.selector import prevents_graphs
 from fmha_serve.selector.self_test import build_kernels, check_kernels
 
@@ -38,7 +38,10 @@ class RoutedAttention:
         self._kernels = {
             (layer, live.route.case.phase): live.kernel for live in self._live for layer in live.route.layers
         }
-        rules = ((route.case.phase, libraries()[route.library].sharing_rule(route.case)) for route in routes)
+        rules = (
+            (route.case.phase, library_for(route.library, route.case).sharing_rule(route.case))
+            for route in routes
+        )
         self._sharing_rules = {phase: rule for phase, rule in rules if rule}
         capacity = max(limits.max_rows(route.case) for route in routes)
         self._slot_buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
@@ -53,7 +56,7 @@ class RoutedAttention:
     @cached_property
     def captures_prefill(self) -> bool:
         """Whether any step can, if it is planned with `pad_to`."""
-        return all(libraries()[live.route.library].pads_steps for live in self._live)
+        return all(library_for(live.route.library, live.route.case).pads_steps for live in self._live)
 
     def self_test(self) -> None:
         """Runs every route on pages of its own, and raises a `SetupError` if any fails or is wrong."""
@@ -96,22 +99,15 @@ class RoutedAttention:
 
     def read(self, layer: int, query: torch.Tensor, sinks: torch.Tensor | None = None) -> torch.Tensor:
         """Attends to the cache, which holds the step's keys and values by now. Graph-safe."""
-        pages, out = self._manager.pages[layer], query.new_empty(query.shape)
-        for phase, tokens in self._tokens_of.items():
-            self._kernels[layer, phase].run(query[tokens], pages, out[tokens], sinks)
-        return out
+        return self.read_into(query.new_empty(query.shape), layer, query, sinks)
 
-    def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        sinks: torch.Tensor | None = None,
+    def read_into(
+        self, out: torch.Tensor, layer: int, query: Any, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Caches the step's keys and values as they are, then attends. All are [token, head, dim]."""
-        write_kv(*self.destination(layer), key, value)
-        return self.read(layer, query, sinks)
+        """The same, for any kind of layer and its class of queries."""
+        for phase, tokens in self._tokens_of.items():
+            self._kernels[layer, phase].run(query[tokens], self._manager.pages[layer], out[tokens], sinks)
+        return out
 
     def reset_calls(self) -> None:
         for live in self._live:

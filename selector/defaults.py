@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fmha_serve.core.case import AttentionCase, Dtype, Phase
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, Phase
 
 SLOW_LIBRARY = "sdpa"
 
@@ -14,15 +14,23 @@ class DefaultOrder:
     sms: Collection[int | None] | None = None
     phases: Collection[Phase] = tuple(Phase)
     kv_dtypes: Collection[Dtype] = tuple(Dtype)
+    kinds: Collection[LayerKind] = tuple(LayerKind)
 
     def covers(self, case: AttentionCase) -> bool:
         on_device = self.sms is None or case.device.sm in self.sms
-        return on_device and case.phase in self.phases and case.kv_dtype in self.kv_dtypes
+        is_alike = case.phase in self.phases and case.kv_dtype in self.kv_dtypes
+        return on_device and is_alike and case.layer.kind in self.kinds
 
 
 # The first row that covers a case gives its order. On a GPU `sdpa` is no hidden last resort.
 DEFAULT_ORDERS = (
     DefaultOrder(("sdpa",), sms=[None]),
+    DefaultOrder(("msa_decode", "msa_prefill"), kinds=[LayerKind.SPARSE]),
+    DefaultOrder(("native",), kinds=[LayerKind.RECURRENT]),
+    DefaultOrder(
+        ("flashinfer_trtllm_gen", "native", "flashinfer_mla"), sms=[100, 103, 107], kinds=[LayerKind.MLA]
+    ),
+    DefaultOrder(("native", "flashinfer_mla"), kinds=[LayerKind.MLA]),
     # We have not measured these architectures, so they follow TensorRT-LLM.
     DefaultOrder(
         ("flashinfer_trtllm_gen", "native", "flashinfer_xqa", "flashinfer_fa2"), sms=[100, 103, 107]

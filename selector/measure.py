@@ -12,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.probes import probe_class
+from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.routes import Route
@@ -58,10 +59,10 @@ def measure(
     probes: dict[str, Probe] = {}
     measurements, failures = [], {}
     for name in names:
-        library = libraries()[name]
+        library = library_for(name, case)
         order = next(iter(library.scale_orders))
         if order not in probes:
-            probes[order] = Probe(
+            probes[order] = probe_class(case.layer.kind)(
                 Route(case, (), name, scale_order=order),
                 cell.requests,
                 num_layers=_num_layers(cell, case),
@@ -77,7 +78,7 @@ def measure(
 
 
 def _measure_one(name: str, case: AttentionCase, probe: Probe, limits: BatchLimits) -> Measurement:
-    library = libraries()[name]
+    library = library_for(name, case)
     kernel, batch = library.build(case, limits), with_shared_runs(probe.batch, library.sharing_rule(case))
     for _ in range(2):  # the first run compiles, and may teach the kernel how to plan
         kernel.plan(batch)
@@ -129,7 +130,7 @@ def _num_layers(cell: Cell, case: AttentionCase) -> int:
 
 
 def probe_time_us(probe: Probe, kernel: Kernel) -> float:
-    out = torch.empty_like(probe.query, memory_format=torch.contiguous_format)
+    out = probe.new_out()
     calls = [partial(kernel.run, probe.query, pages, out, probe.sinks) for pages in probe.layers.values()]
     return time_us(calls, on_gpu=out.is_cuda)
 

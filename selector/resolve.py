@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fmha_serve.backends.library import Refusal
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import library_for
 from fmha_serve.core.case import AttentionCase, Dtype, ScaleOrder
 from fmha_serve.core.routes import Route
 from fmha_serve.selector.chain import VARIABLE, Chain
@@ -56,7 +56,7 @@ def resolve_cases(
             continue
         routes.append(outcome)
         if case.kv_dtype.of_values is Dtype.NVFP4:
-            readable = libraries()[outcome.library].scale_orders
+            readable = library_for(outcome.library, case).scale_orders
             orders_left[case.layer] = [order for order in orders_left[case.layer] if order in readable]
     return [
         replace(route, scale_order=orders_left[route.case.layer][0])
@@ -86,14 +86,14 @@ def _resolve_case(
             problem = f"this page size needs {required}, but {_why_not(required, name, order, refusals)}"
             return Unrouted(case, layers, problem, passed_over)
         else:
-            route = Route(case, layers, name, passed_over, libraries()[name].rounds_queries(case))
+            route = Route(case, layers, name, passed_over, library_for(name, case).rounds_queries(case))
             return TunedRoute(**vars(route), tuned_order=tuned_order) if tuned_order else route
     source = f"that {VARIABLE} leaves in the profile's order" if tuned_order else f"in {VARIABLE}"
     return Unrouted(case, layers, f"no library {source} can serve it", passed_over)
 
 
 def _reasons_against(name: str, case: AttentionCase, orders_left: Sequence[ScaleOrder]) -> tuple[str, ...]:
-    library = libraries()[name]
+    library = library_for(name, case)
     refusals = [*library.refusals(case), *rule_refusals(name, case)]
     if case.kv_dtype.of_values is Dtype.NVFP4 and not any(
         order in library.scale_orders for order in orders_left

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.case import Dtype, Phase
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import SetupError
@@ -63,5 +63,7 @@ class Selector:
 def prevents_graphs(route: Route) -> bool:
     case = route.case
     return (
-        case.device.is_gpu and case.phase is not Phase.PREFILL and not libraries()[route.library].capturable
+        case.device.is_gpu
+        and case.phase is not Phase.PREFILL
+        and not library_for(route.library, case).capturable
     )

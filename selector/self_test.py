@@ -10,7 +10,8 @@ import torch
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.probes import probe_class
+from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Phase
 from fmha_serve.core.errors import SetupError
@@ -24,9 +25,6 @@ from fmha_serve.selector.faults import describe_case
 MAX_ERROR = 0.01
 MAX_ERROR_WITH_FP8_QUERIES = 0.1
 
-# Requests as (cached, new) tokens. Some end inside a page, and one is long enough to be split.
-PREFILL_REQUESTS = ((0, 150), (300, 41), (0, 1))
-CACHED_TOKENS = (1200, 0, 127, 45)
 ALWAYS_SHARE = SharingRule(min_requests=2, min_run_tokens=1, min_saved_tokens=0)
 
 
@@ -35,7 +33,7 @@ def build_kernels(routes: Sequence[Route], limits: BatchLimits) -> list[Kernel]:
     faults: list[str] = []
     for route in routes:
         with _noting_failure(route, faults):
-            kernels.append(libraries()[route.library].build(route.case, limits))
+            kernels.append(library_for(route.library, route.case).build(route.case, limits))
     if faults:
         raise SetupError(faults)
     return kernels
@@ -60,13 +58,13 @@ def check_kernels(kernels: Sequence[tuple[Route, Kernel]], limits: BatchLimits) 
 
 
 def _run_probes(route: Route, kernel: Kernel, limits: BatchLimits) -> list[tuple[Probe, torch.Tensor]]:
-    requests = _requests(route, limits)
-    probes = [Probe(route, requests)]
-    if libraries()[route.library].sharing_rule(route.case):
+    make_probe = probe_class(route.case.layer.kind)
+    requests = _requests(route, limits, make_probe.LONG_CONTEXT)
+    probes = [make_probe(route, requests)]
+    if library_for(route.library, route.case).sharing_rule(route.case):
         longest = max(requests)
-        probes.append(Probe(route, [longest] * min(3, limits.max_requests), shared_len=longest[0] // 2))
-    query = probes[0].query
-    kernel.load(query, probes[0].layers[0], query.new_empty(query.shape), probes[0].sinks)
+        probes.append(make_probe(route, [longest] * min(3, limits.max_requests), shared_len=longest[0] // 2))
+    kernel.load(probes[0].query, probes[0].layers[0], probes[0].new_out(), probes[0].sinks)
     results = []
     for probe in probes:
         kernel.plan(with_shared_runs(probe.batch, ALWAYS_SHARE))
@@ -74,10 +72,12 @@ def _run_probes(route: Route, kernel: Kernel, limits: BatchLimits) -> list[tuple
     return results
 
 
-def _requests(route: Route, limits: BatchLimits) -> list[tuple[int, int]]:
-    """The sample requests, cut down to what the deployment's kernels were sized for."""
+def _requests(route: Route, limits: BatchLimits, long: int) -> list[tuple[int, int]]:
+    """As (cached, new) tokens, cut down to what the kernels were sized for. Some end inside a page."""
     case = route.case
-    wanted = PREFILL_REQUESTS if case.phase is Phase.PREFILL else [(n, case.query_len) for n in CACHED_TOKENS]
+    wanted = [(cached, case.query_len) for cached in (long, 0, 127, 45)]
+    if case.phase is Phase.PREFILL:
+        wanted = [(0, 150), (long - 900, 41), (0, 1)]
     requests = []
     for cached, new in wanted[: min(limits.max_requests, limits.max_tokens)]:
         if case.phase is Phase.PREFILL:

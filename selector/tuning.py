@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.routes import Route
@@ -56,7 +56,7 @@ def tune_case(case: AttentionCase, limits: BatchLimits, chain: Chain) -> TunedCa
 
 
 def _reason_not_to_measure(name: str, case: AttentionCase, chain: Chain) -> str | None:
-    library = libraries()[name]
+    library = library_for(name, case)
     if refusals := [*library.refusals(case), *rule_refusals(name, case)]:
         return "; ".join(map(str, refusals))
     if fixed := fixed_library(case):

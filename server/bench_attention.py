@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.case import PAGE_SIZES, Dtype, LayerSpec
 from fmha_serve.core.device import Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
@@ -93,7 +93,7 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
         selected = selector.resolve({case: [0]}).routes[0].library
     except SetupError:
         selected = None
-    refused = {name: [str(refusal) for refusal in libraries()[name].refusals(case)] for name in names}
+    refused = {name: [str(refusal) for refusal in library_for(name, case).refusals(case)] for name in names}
     results, failures = measure(cell, case, [name for name in names if not refused[name]])
     if peer := measure_cudnn(cell, case):
         results.append(peer)

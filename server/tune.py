@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from statistics import geometric_mean
 
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.case import AttentionCase
 from fmha_serve.core.errors import ConfigError, SetupError
@@ -74,7 +74,7 @@ def _format_case(tuned: TunedCase, case: AttentionCase) -> list[str]:
     lines += (
         f"not {name}: {why}"
         for name, why in tuned.dropped.items()
-        if not any(libraries()[name].refusals(case))  # those would bury the rest, and are in the file
+        if not any(library_for(name, case).refusals(case))  # those would bury the rest, and are in the file
     )
     if not tuned.order:
         return [*lines, "No library was measured to be exact here, so the default order stays."]

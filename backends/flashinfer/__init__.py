@@ -46,7 +46,7 @@ class Xqa(FmhaLibrary):
 
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         yield from super().refusals(case)
-        if case.layer.kind in self.kinds and case.layer.group_size > self.MAX_GROUP_SIZE:
+        if case.layer.kind is self.kind and case.layer.group_size > self.MAX_GROUP_SIZE:
             yield Refusal(
                 f"takes up to {self.MAX_GROUP_SIZE} query heads per KV head, not {case.layer.group_size}"
             )
@@ -77,7 +77,7 @@ class TrtllmGen(FmhaLibrary):
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         yield from super().refusals(case)
         layer = case.layer
-        if layer.kind not in self.kinds:
+        if layer.kind is not self.kind:
             return
         is_nvfp4 = case.kv_dtype is Dtype.NVFP4
         if is_nvfp4 and layer.head_dim == 64:

@@ -61,6 +61,10 @@ class Deployed:
             TORCH_DTYPES[self.layer.dtype]
         )
 
+    def attend(self, query, keys, values):
+        write_kv(*self.attention.destination(0), keys, values)
+        return self.attention.read(0, query, self.sinks)
+
     def projections(self, tokens):
         """Queries, keys and values as strided views of one tensor, as a model gives them."""
         heads = [self.layer.num_heads, self.layer.num_kv_heads, self.layer.num_kv_heads]
@@ -103,7 +107,7 @@ class Deployed:
         sizes = [batch.num_tokens for batch in batches]
         query, keys, values = inputs or self.projections(sum(sizes))
         self.shared = self.attention.plan(batches)
-        out = self.attention.attend(0, query, keys, values, self.sinks)
+        out = self.attend(query, keys, values)
         served = {row["phase"]: row["library"] for row in self.attention.report()["routes"] if row["calls"]}
         assert served.keys() == set(rows_by_phase)
         for (phase, rows), queries, outputs in zip(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fmha_serve.backends.native.launcher import _Pass
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
 from fmha_serve.selector.rules import required_instead, rule_refusals
@@ -40,7 +40,7 @@ class Platform:
     def accepts(self, layer, kv_dtype, page_size, phase, query_len=1):
         layer, kv_dtype = self.adapt(layer, kv_dtype)
         case = AttentionCase(layer, phase, page_size, kv_dtype, self.device, query_len)
-        refusals = [*libraries()[self.library].refusals(case), *rule_refusals(self.library, case)]
+        refusals = [*library_for(self.library, case).refusals(case), *rule_refusals(self.library, case)]
         return not refusals and not required_instead(self.library, case)
 
 

@@ -270,7 +270,7 @@ def replay_and_check(layer, phase, captured, steps):
     new = QUERY_LENS[phase]
     inputs = layer.projections(captured.num_tokens)
     shares = layer.attention.plan([captured])
-    replay = recorded(lambda: layer.attention.attend(0, *inputs, layer.sinks))
+    replay = recorded(lambda: layer.attend(*inputs))
     for rows in steps:
         for tensor, fresh in zip(inputs, layer.projections(captured.num_tokens), strict=True):
             tensor.copy_(fresh)[len(rows) * new :] = torch.nan
@@ -310,7 +310,7 @@ def test_one_padded_step_serves_any_mix_of_requests(deploy, phase):
         return rows
 
     def attend():
-        return layer.attention.attend(0, *inputs, layer.sinks)
+        return layer.attend(*inputs)
 
     plan([0], [(0, 1)])
     replay = recorded(attend) if layer.device == "cuda" else attend

@@ -100,7 +100,7 @@ def test_nan_in_the_tail_of_a_last_page_reaches_only_its_own_request():
     layer.fill_with_nan()
     batch = layer.batch(DECODE, [(layer.cached(31), 1), (layer.cached(40), 1)])
     layer.attention.plan([batch])
-    full, partial = layer.attention.attend(0, *layer.projections(2), layer.sinks)
+    full, partial = layer.attend(*layer.projections(2))
     assert full.isfinite().all() and partial.isnan().all()
 
 
@@ -110,7 +110,7 @@ def test_queries_beyond_fp8_saturate(launches, kv_dtype, phase):
     layer.attention.plan([layer.batch(phase, [(layer.cached(50), NEW_TOKENS[phase])])])
     query, keys, values = layer.projections(NEW_TOKENS[phase])
     query[..., :4] = torch.tensor([500, -1e30, torch.inf, torch.nan])
-    assert layer.attention.attend(0, query, keys, values, layer.sinks).isfinite().all()
+    assert layer.attend(query, keys, values).isfinite().all()
     assert launches[-1].args[0].query[0, 0, :4].tolist() == [448, -448, 448, 0]
 
 
@@ -128,7 +128,7 @@ def test_a_recorded_launch_serves_later_plans_as_a_graph_would(launches, kv_dtyp
     layer, new = deploy(kv_dtype, replace(LAYER, window=None)), NEW_TOKENS[phase]
     query, keys, values = layer.projections(4 * new)
     layer.attention.plan([layer.batch(phase, [(layer.cached(3), new)], pad_to=4)])
-    out = layer.attention.attend(0, query, keys, values, layer.sinks)
+    out = layer.attend(query, keys, values)
     [replay] = launches
     for lengths in ([900, 1, 127], [40] * 4):
         rows = [(layer.cached(length), new) for length in lengths]

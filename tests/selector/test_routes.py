@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmha_serve.backends.registry import libraries
+from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.case import PAGE_SIZES, Dtype, LayerKind, LayerSpec, Phase, Role, ScaleOrder
 from fmha_serve.core.device import CPU, KNOWN_SMS, Device, describe_gpu
 from fmha_serve.core.errors import SetupError
@@ -159,7 +159,7 @@ def assert_complete(manager, draft_len):
         assert [route.case.phase for route in routes] == phases
         assert len({route.scale_order for route in routes}) == 1
         for route in routes:
-            case, library = route.case, libraries()[route.library]
+            case, library = route.case, library_for(route.library, route.case)
             assert (case.layer, case.kv_dtype) == (layer.spec, layer.kv_dtype)
             assert not list(library.refusals(case))
             is_nvfp4 = case.kv_dtype.of_values is Dtype.NVFP4

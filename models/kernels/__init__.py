@@ -1,0 +1,1 @@
+"""Triton kernels of the layers. Only a GPU imports them."""

@@ -1,0 +1,46 @@
+"""Grouped-query attention, from a layer's input to its output projection."""
+
+import torch
+
+from fmha_serve.core.case import LayerSpec
+from fmha_serve.models.head_transform import HeadTransform
+from fmha_serve.models.linear import Norm, load_linear, ops_for
+from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.parts import Attention
+from fmha_serve.models.weights import Weights
+
+
+class SelfAttention:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        name: str,
+        index: int,
+        spec: LayerSpec,
+        inputs: int | None = None,
+    ) -> None:
+        """`index` is the layer's number in the cache. `inputs` is the hidden size unless it is given."""
+        heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
+        self._index, self._ops, self._eps = index, ops_for(weights.device), config.rms_norm_eps
+        self._num_heads, self._head_dim = heads, dim
+        sizes = {f"{name}.q_proj": heads * dim} | {f"{name}.{part}_proj": kv_heads * dim for part in "kv"}
+        self.qkv = load_linear(weights, sizes, inputs or config.hidden_size, config.qkv_bias)
+        self.output = load_linear(
+            weights, {f"{name}.o_proj": config.hidden_size}, heads * dim, config.output_bias
+        )
+        self._head_norms = None
+        if config.qk_norm:
+            query_norm, key_norm = (weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
+            self._head_norms = torch.stack([query_norm] * heads + [key_norm] * kv_heads)
+        self.kv_scales = weights.kv_scales(name)
+        self.transform: HeadTransform | None = None
+        """Of the queries and keys. It must leave the attention weights as they are."""
+
+    def __call__(
+        self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        heads = self.qkv.normed(values, norm).view(len(values), -1, self._head_dim)
+        destination = attention.destination(self._index)
+        self._ops.rotate_and_write(heads, turns, self._head_norms, self._eps, self.transform, destination)
+        return attention.read(self._index, heads[:, : self._num_heads]).flatten(1)

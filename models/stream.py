@@ -1,0 +1,34 @@
+"""The residual stream of one forward pass: what each half of a layer reads, and what it adds to."""
+
+from collections.abc import Callable
+
+import torch
+
+from fmha_serve.models.linear import Norm
+from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.weights import Weights
+
+Input = tuple[torch.Tensor, Norm | None]
+"""Values, and the norm that is still to be applied to them."""
+
+
+class Stream:
+    def __init__(self, embedded: torch.Tensor) -> None:
+        self.residual = embedded
+
+    def before_attention(self, number: int, norm: Norm) -> Input:
+        return self.residual, norm
+
+    def before_feed_forward(self, number: int, norm: Norm) -> Input:
+        return self.residual, norm
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.residual = self.residual[rows]
+
+    def end(self, norm: Norm) -> torch.Tensor:
+        return norm(self.residual)
+
+
+def load_stream(config: ModelConfig, weights: Weights, model: str) -> Callable[[torch.Tensor], Stream]:
+    """What starts a stream from the embedded tokens. `model` is the start of the tensors' names."""
+    return Stream
