@@ -28,6 +28,11 @@ MAX_CACHED_LENGTH = 4 * MAX_GRAMMAR_LENGTH
 _MASK_THREADS = 8
 _COMPILER_THREADS = 4
 
+# llguidance allows all tokens of a slice at once, with no walk through them, where the grammar takes any
+# of them. Its own slices have two lengths. With more, a mask near a string's maxLength costs half as much.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[ \n\r\t]+", *(f"{_IN_STRING}{{1,{n}}}" for n in (3, 5, 7, 10, 14, 30)), f"{_IN_STRING}+"]
+
 
 @dataclass(frozen=True)
 class _MaskMaker:
@@ -67,6 +72,10 @@ class Guide:
         self.matcher.consume_token(token)
 
 
+GuidedRow = tuple[int, Guide, Sequence[int]]
+"""A row of logits, its ready guide, and the drafted tokens that are assumed to come first."""
+
+
 class Grammars:
     def __init__(self, settings: Settings, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
@@ -90,12 +99,11 @@ class Grammars:
         self._compiled.move_to_end(grammar)
         return Guide(self._compiled[grammar], self._maker)
 
-    def warm_up(self, logits: torch.Tensor) -> None:
-        """Waits for the tokenizer, and builds the kernel for logits like these, whose first row it edits."""
-        guide = self.start("start: /.*/")
-        wait([guide._compiled])
-        if guide.error is None:
-            mask_logits(logits, [(0, guide, ())])
+    def wait_for_tokenizer(self) -> None:
+        wait([self._tokenizer])
+
+    def warm_up(self, _: object) -> None:
+        self.wait_for_tokenizer()
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LIMITS)
@@ -103,11 +111,10 @@ class Grammars:
         return matcher
 
 
-def mask_logits(logits: torch.Tensor, rows: Sequence[tuple[int, Guide, Sequence[int]]]) -> None:
+def mask_logits(logits: torch.Tensor, rows: Sequence[GuidedRow]) -> None:
     """Sets what the grammars forbid to minus infinity, in place and with no wait for the device.
 
-    Each of `rows` is a row of `logits`, its ready guide, and the drafted tokens that are assumed to
-    come first. The drafts of one guide must be prefixes of one another.
+    The drafts of one guide must be prefixes of one another.
     """
     if not rows:
         return
@@ -158,4 +165,4 @@ def _load_tokenizer(settings: Settings, vocab_size: int, eos_ids: Collection[int
         description = codec.to_json()
     else:
         raise ConfigError("the model has no tokenizer. Start it with one.")
-    return LLTokenizer(description, vocab_size, sorted(eos_ids))
+    return LLTokenizer(description, vocab_size, sorted(eos_ids), _SLICES)

@@ -1,4 +1,4 @@
-"""Edits to logits: penalties, `logit_bias`, `min_tokens` and grammars.
+"""Edits to logits: penalties, `logit_bias` and `min_tokens`.
 
 Each touches only the logits that it names, and keeps no state on the device. So it costs other
 requests nothing, and a preemption or a rejected draft has nothing to restore.
@@ -10,15 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fmha_serve.engine.grammar import mask_logits
 from fmha_serve.engine.request import Row
 from fmha_serve.engine.transfer import to_device
-
-
-def edits_logits(row: Row) -> bool:
-    params = row.request.params
-    too_early = row.output_index < params.min_tokens
-    return bool(params.has_penalties or params.logit_bias or too_early or row.request.guide)
 
 
 def edit_logits(logits: torch.Tensor, rows: Sequence[Row]) -> None:
@@ -29,8 +22,6 @@ def edit_logits(logits: torch.Tensor, rows: Sequence[Row]) -> None:
         places = _places(logits, {number: list(bias) for number, bias in biases.items()})
         amounts = [amount for bias in biases.values() for amount in bias.values()]
         logits.view(-1).index_add_(0, places, to_device(amounts, logits.device, torch.float32))
-    if guided := [(at, row.request.guide, row.drafted) for at, row in enumerate(rows) if row.request.guide]:
-        mask_logits(logits, guided)
 
 
 def _biases(row: Row) -> dict[int, float]:

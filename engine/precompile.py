@@ -52,8 +52,7 @@ def _draw(model: Decoder, dtype: torch.dtype) -> None:
 
 
 def _mask(model: Decoder) -> None:
-    """The warm-up masks only if there is a tokenizer, which `warm` may lack where the server has one."""
     from fmha_serve.engine.grammar_kernel import forbid_tokens  # a CPU install has no Triton
 
-    logits = torch.zeros(1, model.config.vocab_size, dtype=torch.float32, device=model.device)
+    logits = torch.zeros(1, model.config.vocab_size, dtype=model.embedding.dtype, device=model.device)
     forbid_tokens(logits, torch.zeros(logits.shape[1] + 2, dtype=torch.int32, device=model.device), 1)

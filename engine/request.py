@@ -52,9 +52,9 @@ class Request:
         self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else []
         """Those that have reached the host. None unless they are asked for and still to be reported."""
 
-        edits = params.has_penalties or params.logit_bias or params.min_tokens or self.guide
-        self.is_plain = params.is_greedy and params.logprobs is None and not edits
-        """All that it wants is the token with the largest logit."""
+        self.edits_logits = bool(params.has_penalties or params.logit_bias or params.min_tokens)
+        self.is_plain = params.is_greedy and params.logprobs is None and not self.edits_logits
+        """All that it wants is the token with the largest logit, of those that its grammar allows."""
 
     @property
     def num_output_tokens(self) -> int:

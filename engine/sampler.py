@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 
 from fmha_serve.engine.draw import draw, report_logprobs
+from fmha_serve.engine.grammar import GuidedRow, mask_logits
 from fmha_serve.engine.outputs import TokenLogprobs
-from fmha_serve.engine.penalties import edit_logits, edits_logits
+from fmha_serve.engine.penalties import edit_logits
 from fmha_serve.engine.request import Request, Row
 from fmha_serve.engine.scheduler import Chunk
 from fmha_serve.engine.transfer import Download, TokenTable, to_device
@@ -93,7 +94,7 @@ class Sampler:
 
         A request has one row, or if it is among the first `len(drafts)`, a full draft's worth more.
         """
-        num_rows, particular = self._assign_rows(requests, drafts)
+        num_rows, particular, guided = self._assign_rows(requests, drafts)
         results = self._table.tokens[self._table.picks_at : self._table.picks_at + 2 * num_rows]
         reports = []
         for start in range(0, num_rows, ROWS_PER_PICK):
@@ -102,17 +103,20 @@ class Sampler:
             tokens, best_logits = _split(results, logits.dtype)
             if num_rows > ROWS_PER_PICK:
                 tokens, best_logits = tokens[start:end], best_logits[start:end]
+            rows = {at - start: row for at, row in particular.items() if start <= at < end}
+            counts = {at: n for at, row in rows.items() if (n := row.request.params.logprobs) is not None}
+            if counts:
+                reported = to_device(list(counts), logits.device)
+                unmasked = logits[reported]  # log-probabilities are the model's own
+            mask_logits(
+                logits, [(at - start, guide, ahead) for at, guide, ahead in guided if start <= at < end]
+            )
             torch.max(logits, -1, out=(best_logits, tokens))  # NaN wins, so this finds the rows that failed
-            if rows := {at - start: row for at, row in particular.items() if start <= at < end}:
+            if rows:
                 _pick_with_care(tokens, logits, rows)
-                if counts := {
-                    at: count
-                    for at, row in rows.items()
-                    if (count := row.request.params.logprobs) is not None
-                }:
-                    index = to_device(list(counts), logits.device)
-                    report = Report.of(logits[index], tokens[index], list(counts.values()))
-                    reports.append(([start + at for at in counts], report))
+            if counts:
+                report = Report.of(unmasked, tokens[reported], list(counts.values()))
+                reports.append(([start + at for at in counts], report))
         return Picks(requests, drafts, Download([results]), logits.dtype, reports)
 
     def score(self, hidden: torch.Tensor, chunk: Chunk) -> Iterator[Report]:
@@ -129,19 +133,22 @@ class Sampler:
 
     def _assign_rows(
         self, requests: Sequence[Request], drafts: Sequence[Sequence[int]]
-    ) -> tuple[int, dict[int, Row]]:
-        """Gives the number of rows, and those for which the largest logit is not all."""
+    ) -> tuple[int, dict[int, Row], list[GuidedRow]]:
+        """Gives the number of rows, those for which the largest logit is not all, and the guided ones."""
         num_rows, particular = 0, {}
+        guided: list[GuidedRow] = []
         for number, request in enumerate(requests):
             request.pick_row = num_rows
-            if not (request.is_plain or request.has_ended):
+            if (request.guide or not request.is_plain) and not request.has_ended:
                 draft = tuple(drafts[number]) if number < len(drafts) else ()
                 for ahead in range(len(draft) + 1):
-                    particular[num_rows + ahead] = Row(
-                        request, request.num_output_tokens + ahead, draft[:ahead]
-                    )
+                    if request.guide:
+                        guided.append((num_rows + ahead, request.guide, draft[:ahead]))
+                    if not request.is_plain:
+                        index = request.num_output_tokens + ahead
+                        particular[num_rows + ahead] = Row(request, index, draft[:ahead])
             num_rows += 1 + self._table.draft_len if number < len(drafts) else 1
-        return num_rows, particular
+        return num_rows, particular, guided
 
 
 def draw_over(tokens: torch.Tensor, logits: torch.Tensor, rows: Mapping[int, Row]) -> None:
@@ -162,8 +169,8 @@ def draw_over(tokens: torch.Tensor, logits: torch.Tensor, rows: Mapping[int, Row
 
 
 def _pick_with_care(tokens: torch.Tensor, logits: torch.Tensor, rows: Mapping[int, Row]) -> None:
-    """Edits go to a copy of their rows, since log-probabilities are the model's own."""
-    edited = {at: row for at, row in rows.items() if edits_logits(row)}
+    """Edits go to an FP32 copy of their rows."""
+    edited = {at: row for at, row in rows.items() if row.request.edits_logits}
     draw_over(tokens, logits, {at: row for at, row in rows.items() if at not in edited})
     if edited:
         index = to_device(list(edited), logits.device)

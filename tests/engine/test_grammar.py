@@ -153,8 +153,8 @@ def test_a_forbidden_draft_leaves_the_guide_sound_and_a_forbidden_token_fails_it
 def test_a_grammar_that_cannot_be_compiled_is_an_error_of_its_guide(model, tmp_path):
     assert "<absent>" in model.guide("start: <absent>").error
     grammars = Grammars(Settings.build(model=tmp_path), VOCAB_SIZE, [0])
-    grammars.warm_up(torch.zeros(1, VOCAB_SIZE))
-    assert "no tokenizer" in grammars.start("start: /.*/").error
+    guide = grammars.start("start: /.*/")
+    assert guide._compiled.exception() and "no tokenizer" in guide.error
 
 
 def test_a_grammar_is_compiled_once_until_others_push_it_out(model, monkeypatch):
