@@ -46,11 +46,13 @@ def warps_for(layout: PoolLayout) -> int:
     return max(1, min(4, HEADS_PER_PROGRAM * triton.next_power_of_2(layout.head_dim) // 512))
 
 
-def write_kv_fused(pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+def write_kv_fused(
+    pages: LayerPages, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None = None
+) -> None:
     layout = pages.layout
     _write_kv[len(keys), triton.cdiv(layout.num_kv_heads, HEADS_PER_PROGRAM)](
         (keys, keys.stride(0), 1 / pages.keys.scale),
-        (values, values.stride(0), 1 / pages.values.scale),
+        (values, 0 if values is None else values.stride(0), 1 / pages.values.scale),
         pages.keys.as_pointers,
         pages.values.as_pointers,
         slots,
@@ -64,8 +66,9 @@ def _write_kv(keys, values, key_pool, value_pool, slots, F: gl.constexpr):
     token, first_head = gl.program_id(0).to(gl.int64), gl.program_id(1) * _ROWS
     place = (gl.load(slots + token), first_head)
     store_rows(key_pool, load_rows(keys[0] + token * keys[1], first_head, F), keys[2], place, F, False)
-    x = load_rows(values[0] + token * values[1], first_head, F)
-    store_rows(value_pool, x, values[2], place, F, F.INTERLEAVED)
+    if values[0] is not None:
+        x = load_rows(values[0] + token * values[1], first_head, F)
+        store_rows(value_pool, x, values[2], place, F, F.INTERLEAVED)
 
 
 @gluon.constexpr_function

@@ -1,0 +1,39 @@
+"""Grouped-query attention over the blocks of keys that small index heads pick."""
+
+import torch
+
+from fmha_serve.backends.msa.query import SparseQuery
+from fmha_serve.core.case import LayerSpec
+from fmha_serve.kvcache.write import Destination, index_pages
+from fmha_serve.models.linear import Norm, load_linear
+from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.self_attention import SelfAttention
+from fmha_serve.models.weights import Weights
+
+
+class SparseAttention(SelfAttention):
+    def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
+        super().__init__(config, weights, name, index, spec)
+        assert spec.sparsity
+        heads, dim = spec.num_kv_heads, spec.sparsity.index_dim
+        # Apart from `qkv`, which a quantized checkpoint may hold in another format.
+        sizes = {f"{name}.index_q_proj": heads * dim, f"{name}.index_k_proj": dim}
+        self.index_projection = load_linear(weights, sizes, config.hidden_size)
+        query_norm, key_norm = (
+            load_norm(config, weights, f"{name}.index_{part}_norm", dim).weight for part in "qk"
+        )
+        self._index_norms = torch.stack([query_norm] * heads + [key_norm])
+
+    def __call__(
+        self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        pages, slots = attention.destination(self._index)
+        if pages.index_keys is None:  # calibration, whose prompt is too short to leave a block out
+            return super().__call__(values, norm, turns, attention)
+        heads = self.project(values, norm, turns, attention)[:, : self._num_heads]
+        index_heads = self.index_projection.normed(values, norm).view(len(values), *self._index_norms.shape)
+        destination = Destination(index_pages(pages), slots)
+        self._ops.rotate_and_write(index_heads, turns, self._index_norms, self._eps, None, destination)
+        query = SparseQuery(heads, index_heads[:, :-1])
+        return attention.read_into(heads.new_empty(heads.shape), self._index, query).flatten(1)
