@@ -77,6 +77,7 @@ class FmhaLibrary(ABC):
     """It reads an unquantized cache whose dtype is not the queries'."""
 
     scale_orders: ClassVar[Collection[ScaleOrder]] = (ScaleOrder.LINEAR,)
+    caps_logits: ClassVar[bool] = False
     gives_statistics: ClassVar[bool] = True
     capturable: ClassVar[bool] = True
     """Its decode and verify kernels take graphed batches."""
@@ -106,6 +107,8 @@ class FmhaLibrary(ABC):
         if layer.kind is not self.kind:
             yield Refusal(f"serves no {layer.kind} layers")
             return  # the limits below are about its own kind of layer
+        if layer.soft_cap and not self.caps_logits:
+            yield Refusal("does not soft-cap logits")
         if case.phase not in self.phases:
             yield Refusal(f"serves {_either(self.phases)}, not {case.phase}")
         if case.page_size not in self.page_sizes:

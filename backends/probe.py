@@ -110,6 +110,8 @@ class Probe:
         outputs = []
         for query, position in zip(queries.split(step), positions.split(step), strict=True):
             logits = torch.einsum("thgd,hkd->hgtk", query, keys) * layer.softmax_scale
+            if layer.soft_cap:
+                logits = (logits / layer.soft_cap).tanh_() * layer.soft_cap
             distance = position[:, None] - torch.arange(keys.shape[1], device=device)
             logits.masked_fill_((distance < 0) | (distance >= (layer.window or keys.shape[1])), -torch.inf)
             log_sums = logits.logsumexp(-1, keepdim=True)

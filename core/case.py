@@ -106,6 +106,9 @@ class LayerSpec:
     scale: float | None = None
     """What logits are multiplied by, if that is not the inverse root of `head_dim`."""
 
+    soft_cap: float | None = None
+    """Scaled logits become `soft_cap * tanh(logit / soft_cap)`."""
+
     sparsity: BlockSparsity | None = None
     latent: LatentHeads | None = None
     conv_taps: int = 0

@@ -11,47 +11,52 @@ import torch
 
 from fmha_serve.engine.draw import draw, report_logprobs
 from fmha_serve.engine.sampling_params import SamplingParams
-from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.build import Model
+from fmha_serve.models.decoder import Decoder, Layer
 from fmha_serve.models.self_attention import SelfAttention
 
 ROW_COUNTS = (1, 2)
 """More rows could reach cuBLAS, which keeps a workspace for each thread, at the KV cache's cost."""
 
 
-def compile_jobs(model: Decoder) -> list[Callable[[], None]]:
-    return [
-        *(partial(job, model, count) for job in (_run_attention_products, _run_mlp) for count in ROW_COUNTS),
-        *(partial(_draw, model, dtype) for dtype in {model.embedding.dtype, torch.float32}),
-        partial(_mask, model),
-    ]
+def compile_jobs(model: Model) -> list[Callable[[], None]]:
+    jobs: list[Callable[[], None]] = [partial(_mask, model)]
+    jobs += [partial(_draw, model, dtype) for dtype in {model.embedding.dtype, torch.float32}]
+    if isinstance(model, Decoder):
+        unlike = {(type(layer.attention), type(layer.feed_forward)): layer for layer in model.layers}
+        for count in ROW_COUNTS:
+            residual = model.embedding.new_zeros(count, model.config.hidden_size)
+            jobs.append(partial(_run_head, model, residual))
+            for layer in unlike.values():
+                jobs += [
+                    partial(job, layer, residual) for job in (_run_attention_products, _run_feed_forward)
+                ]
+    return jobs
 
 
-def _run_attention_products(model: Decoder, num_rows: int) -> None:
-    config, layer = model.config, model.layers[0]
-    residual = model.embedding.new_zeros(num_rows, config.hidden_size)
-    if not isinstance(layer.attention, SelfAttention):
-        return
-    layer.attention.qkv.normed(residual, layer.attention_norm)
-    layer.attention.output.add_to(
-        residual, residual.new_zeros(num_rows, config.num_attention_heads * config.head_dim)
-    )
+def _run_attention_products(layer: Layer, residual: torch.Tensor) -> None:
+    if isinstance(layer.attention, SelfAttention):
+        layer.attention.qkv.normed(residual, layer.attention_norm)
+    mixed = residual.new_zeros(len(residual), layer.spec.num_heads * layer.spec.output_dim)
+    layer.attention.output.add_to(residual, mixed)
 
 
-def _run_mlp(model: Decoder, num_rows: int) -> None:
-    residual = model.embedding.new_zeros(num_rows, model.config.hidden_size)
-    layer = model.layers[0]
+def _run_feed_forward(layer: Layer, residual: torch.Tensor) -> None:
     layer.feed_forward.add_to(residual, residual, layer.feed_forward_norm)
+
+
+def _run_head(model: Model, residual: torch.Tensor) -> None:
     model.logits(residual)
 
 
-def _draw(model: Decoder, dtype: torch.dtype) -> None:
+def _draw(model: Model, dtype: torch.dtype) -> None:
     logits = torch.zeros(1, model.config.vocab_size, dtype=dtype, device=model.device)
     tokens = draw(logits, [SamplingParams()], [0], [0])
     if dtype == model.embedding.dtype:  # FP32 is for edited logits, which are never reported
         report_logprobs(logits, tokens, 1)
 
 
-def _mask(model: Decoder) -> None:
+def _mask(model: Model) -> None:
     from fmha_serve.engine.grammar_kernel import forbid_tokens  # a CPU install has no Triton
 
     logits = torch.zeros(1, model.config.vocab_size, dtype=model.embedding.dtype, device=model.device)
