@@ -58,7 +58,7 @@ class Decoder:
         self.config = config
         self.device = weights.device
         self.first_layer = first_layer
-        self.rotary = Rotary(config.rope, config.head_dim, weights.device)
+        self.rotary = Rotary(config.rope, config.rotary_dim, weights.device)
         table_shape = config.vocab_size, config.hidden_size
         self.embedding = weights.read("model.embed_tokens.weight", *table_shape)
         self.layers = [

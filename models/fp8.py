@@ -4,23 +4,13 @@ Activations are rounded to FP8 as they come, with a scale for each token, or for
 where the weight has block scales. That costs no more than a checkpoint's fixed scale, and never clips.
 """
 
-from collections.abc import Mapping
-
 import torch
 import torch.nn.functional as F
 
 from fmha_serve.kvcache.codecs import E4M3_MAX
-from fmha_serve.models.fp8_scales import (
-    BLOCK,
-    FP8,
-    SMALLEST_PEAK,
-    Scales,
-    by_input,
-    fuse_scales,
-    has_fp8_products,
-)
+from fmha_serve.models.fp8_scales import BLOCK, FP8, SMALLEST_PEAK, Scales, by_input, has_fp8_products
 from fmha_serve.models.linear import Linear, plain_linear
-from fmha_serve.models.weights import Weights
+from fmha_serve.models.matrix import Matrix
 
 
 class Fp8Linear(Linear):
@@ -42,29 +32,15 @@ class Fp8Linear(Linear):
         return (product if self.bias is None else product + self.bias).to(values.dtype)
 
 
-def load_fp8_linear(
-    weights: Weights, outputs: Mapping[str, int], inputs: int, bias: torch.Tensor | None
-) -> Linear | None:
-    """The named projections as one product, or None if none of them is in FP8."""
-    scales = {
-        name: found for name, size in outputs.items() if (found := weights.fp8_scales(name, size, inputs))
-    }
-    if not scales:
-        return None
-    if len(scales) < len(outputs) or not has_fp8_products(weights.device):
-        parts = (
-            scales[name].apply(weights.read(f"{name}.weight", size, inputs, dtype=FP8)).to(weights.dtype)
-            if name in scales
-            else weights.read(f"{name}.weight", size, inputs)
-            for name, size in outputs.items()
-        )
-        return plain_linear(torch.cat(list(parts)), bias)
-    weight = weights.read_fused({f"{name}.weight": size for name, size in outputs.items()}, inputs, dtype=FP8)
-    fused = fuse_scales(list(scales.values()), list(outputs.values()))
+def fp8_linear(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> Linear:
+    assert matrix.scales is not None
+    weight, scales = matrix.values, Scales(matrix.scales, matrix.rows_per_scale)
+    if not has_fp8_products(weight.device):
+        return plain_linear(matrix.decode(dtype), bias)
     if not weight.is_cuda:
-        return Fp8Linear(weight, fused, bias)
+        return Fp8Linear(weight, scales, bias)
     from fmha_serve.models.fp8_kernels import GpuFp8Linear  # a CPU install has no Triton
 
-    linear = GpuFp8Linear(weight, fused, bias)
-    linear.compile(weights.dtype)
+    linear = GpuFp8Linear(weight, scales, bias)
+    linear.compile(dtype)
     return linear

@@ -21,19 +21,19 @@ class Scales:
 
     @property
     def num_spans(self) -> int:
-        return self.values.shape[1]
+        return self.values.shape[-1]
 
     def by_row(self, outputs: int) -> torch.Tensor:
-        return self.values.repeat_interleave(self.rows_per_scale, dim=0)[:outputs]
+        return self.values.repeat_interleave(self.rows_per_scale, dim=-2)[..., :outputs, :]
 
     def apply(self, weight: torch.Tensor) -> torch.Tensor:
         """The FP32 matrix that an FP8 `weight` stands for."""
-        return weight.float().mul_(by_input(self.by_row(len(weight)), weight.shape[1]))
+        return weight.float().mul_(by_input(self.by_row(weight.shape[-2]), weight.shape[-1]))
 
 
 def by_input(scales: torch.Tensor, inputs: int) -> torch.Tensor:
     """From [rows, spans] to what broadcasts over [rows, inputs]."""
-    return scales if scales.shape[1] == 1 else scales.repeat_interleave(BLOCK, dim=1)[:, :inputs]
+    return scales if scales.shape[-1] == 1 else scales.repeat_interleave(BLOCK, dim=-1)[..., :inputs]
 
 
 def block_grid(outputs: int, inputs: int) -> tuple[int, int]:

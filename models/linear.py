@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.models import torch_ops
+from fmha_serve.models.activation import activate
+from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
+from fmha_serve.models.matrix import Matrix, WeightFormat
 from fmha_serve.models.weights import Weights
 
 
@@ -43,10 +46,9 @@ class Linear(ABC):
     def normed(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         return self(norm(values) if norm else values)
 
-    def gated(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        """silu(gate) * up, where the outputs of `normed` are the gates and then the ups."""
-        gated: torch.Tensor = ops_for(values.device).silu_and_mul(self.normed(values, norm))
-        return gated
+    def gated(self, values: torch.Tensor, norm: Norm | None, activation: Activation = SWIGLU) -> torch.Tensor:
+        """The outputs of `normed` are the gates and then the ups."""
+        return activate(self.normed(values, norm), activation)
 
     def add_to(self, residual: torch.Tensor, values: torch.Tensor) -> None:
         residual += self(values)
@@ -68,6 +70,17 @@ class PlainLinear(Linear):
         residual.addmm_(values, self.weight.T)
 
 
+class PackedLinear(Linear):
+    """MXFP8, MXFP4 or NVFP4 weights, decoded at each use. Activations are not rounded."""
+
+    def __init__(self, matrix: Matrix, bias: torch.Tensor | None = None) -> None:
+        self.matrix = matrix
+        self.bias = bias
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return F.linear(values, self.matrix.decode(values.dtype), self.bias)
+
+
 def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> PlainLinear:
     if weight.is_cuda and weight.element_size() == 2 and torch.cuda.get_device_capability() == (9, 0):
         from fmha_serve.models.hopper_linear import HopperLinear
@@ -76,12 +89,18 @@ def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Plai
     return PlainLinear(weight, bias)
 
 
+def linear_of(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> Linear:
+    """`dtype` is that of the activations."""
+    if matrix.format is WeightFormat.PLAIN:
+        return plain_linear(matrix.values, bias)
+    if matrix.format is WeightFormat.FP8:
+        from fmha_serve.models.fp8 import fp8_linear  # it builds on this module
+
+        return fp8_linear(matrix, bias, dtype)
+    return PackedLinear(matrix, bias)
+
+
 def load_linear(weights: Weights, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Linear:
     """Fuses the named projections, which take one input, into one matrix product."""
-    from fmha_serve.models.fp8 import load_fp8_linear  # it builds on this module
-
     bias = weights.read_fused({f"{name}.bias": size for name, size in outputs.items()}) if has_bias else None
-    rows_by_name = {f"{name}.weight": size for name, size in outputs.items()}
-    return load_fp8_linear(weights, outputs, inputs, bias) or plain_linear(
-        weights.read_fused(rows_by_name, inputs), bias
-    )
+    return linear_of(weights.read_matrix(outputs, inputs), bias, weights.dtype)

@@ -6,6 +6,7 @@ A family is a subclass that states what differs; `families.registry.read_model_c
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import StrEnum
 from fnmatch import fnmatch
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -24,8 +25,12 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.config.values import ModelDtype
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.models.feed_forward_spec import DenseSpec, FeedForwardSpec
 
 SERVED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+TEXT_MODEL_PREFIX = "language_model."
+"""Starts the names of the text model's modules, where a checkpoint also holds an image encoder."""
 
 LayerType = Literal["full_attention", "sliding_attention"]
 T = TypeVar("T")
@@ -58,10 +63,28 @@ class Rope(Section):
     mscale_all_dim: float | None = None
 
 
+class WeightFormat(StrEnum):
+    """The formats that are served. `matrix.Matrix` describes them."""
+
+    PLAIN = "plain"
+    FP8 = "fp8"
+    MXFP8 = "mxfp8"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+
+
+def of_first_expert(module: str) -> str:
+    """The experts of a layer are one stack in one format, so the first speaks for all."""
+    return re.sub(r"(?<=\.experts\.)\d+", "0", module)
+
+
 class Quantization(Section):
     """What a checkpoint declares, in lower case: `fp8`, `nvfp4`, `awq`. None is not quantized."""
 
     weights: str | None = None
+    by_module: dict[str, str] = Field(default_factory=dict)
+    """In place of `weights`, where a checkpoint mixes formats."""
+
     kv_cache: str | None = None
     has_blocks: bool = False
     """FP8 weights have a scale for each block of 128 x 128."""
@@ -69,13 +92,22 @@ class Quantization(Section):
     left_out: tuple[str, ...] = ()
     """The modules that stay unquantized: names or parts of them, globs, or `re:` and a regular expression."""
 
-    def leaves_out(self, module: str) -> bool:
+    @property
+    def formats(self) -> set[str]:
+        return {self.weights} if self.weights else set(self.by_module.values())
+
+    def format_of(self, module: str) -> WeightFormat:
+        declared = self.weights or self.by_module.get(of_first_expert(module))
+        return WeightFormat(declared) if declared and not self._leaves_out(module) else WeightFormat.PLAIN
+
+    def _leaves_out(self, module: str) -> bool:
         try:
             return any(
-                re.match(pattern[3:], module)
+                re.match(pattern[3:], name)
                 if pattern.startswith("re:")
-                else fnmatch(f".{module}.", f"*.{pattern}.*")
+                else fnmatch(f".{name}.", f"*.{pattern}.*")
                 for pattern in self.left_out
+                for name in (module, TEXT_MODEL_PREFIX + module)
             )
         except re.error as error:
             raise ConfigError(
@@ -88,6 +120,9 @@ class ModelConfig(Section):
 
     qk_norm: ClassVar[bool] = False
     """Each query and key head is normed before RoPE."""
+
+    norm_offset: ClassVar[float] = 0.0
+    """Every norm multiplies by this plus its stored weight."""
 
     required_page_size: ClassVar[int | None] = None
     missing_support: ClassVar[str | None] = None
@@ -150,6 +185,11 @@ class ModelConfig(Section):
         return self.attention_bias
 
     @property
+    def rotary_dim(self) -> int:
+        """How many channels RoPE turns, the first of a head. It may be 0."""
+        return self.head_dim
+
+    @property
     def context_length(self) -> int:
         # Turning YaRN on stretches the context, and model cards leave max_position_embeddings as it was.
         stretched = self.rope.factor * self.rope.original_max_position_embeddings
@@ -158,6 +198,10 @@ class ModelConfig(Section):
     def layers(self) -> list[LayerSpec]:
         """The attention layers with all of their heads, before they are split over ranks."""
         return [self._gqa_layer()] * self.num_hidden_layers
+
+    def feed_forward(self, number: int) -> FeedForwardSpec:
+        """The second half of the layer of that number."""
+        return DenseSpec(self.intermediate_size, has_bias=self.mlp_bias)
 
     def mtp_layers(self) -> list[LayerSpec]:
         """The checkpoint's own draft layers."""
@@ -184,8 +228,8 @@ class ModelConfig(Section):
             features.append(f"the activation {self.hidden_act!r}")
         if self.rope.rope_type not in SERVED_ROPE_TYPES:
             features.append(f"RoPE scaling of type {self.rope.rope_type!r}")
-        if self.quantization.weights not in (None, "fp8"):
-            features.append(f"quantized weights ({self.quantization.weights})")
+        if formats := sorted(self.quantization.formats - set(WeightFormat)):
+            features.append(f"quantized weights ({', '.join(formats)})")
         return features
 
     def _gqa_layer(self, **differences: Any) -> LayerSpec:

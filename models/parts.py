@@ -44,5 +44,15 @@ class FeedForward(Protocol):
         """`values` is still to be normed if `norm` is given. It may be `residual` itself."""
 
 
-def load_norm(config: ModelConfig, weights: Weights, name: str, width: int | None = None) -> Norm:
-    return Norm(weights.read(f"{name}.weight", width or config.hidden_size), config.rms_norm_eps)
+def read_norm_weight(config: ModelConfig, weights: Weights, name: str, width: int) -> torch.Tensor:
+    """What the named norm multiplies by. With an offset it is FP32: 1 + w in 16 bits would lose most of w."""
+    if config.norm_offset:
+        return weights.read(f"{name}.weight", width, dtype=torch.float32).add_(config.norm_offset)
+    return weights.read(f"{name}.weight", width)
+
+
+def load_norm(
+    config: ModelConfig, weights: Weights, name: str, width: int | None = None, eps: float | None = None
+) -> Norm:
+    weight = read_norm_weight(config, weights, name, width or config.hidden_size)
+    return Norm(weight, eps or config.rms_norm_eps)

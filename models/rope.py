@@ -8,14 +8,15 @@ from fmha_serve.models.model_config import Rope
 
 
 class Rotary:
-    def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
-        natural = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    def __init__(self, rope: Rope, width: int, device: torch.device) -> None:
+        """`width` is the number of a head's channels that turn. It may be 0."""
+        natural = 1 / rope.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
         slowed = _share_slowed(rope, natural)
         self._frequencies = (natural * (1 - slowed) + natural / rope.factor * slowed).to(device)
         self._gain = torch.tensor(_yarn_gain(rope) if rope.rope_type == "yarn" else 1.0, device=device)
 
     def turns(self, positions: torch.Tensor) -> torch.Tensor:
-        """cos + i sin as [tokens, head_dim / 2]. Made once a step, so no table grows with the context."""
+        """cos + i sin as [tokens, width / 2]. Made once a step, so no table grows with the context."""
         return torch.polar(self._gain, positions[:, None] * self._frequencies)
 
 

@@ -35,9 +35,3 @@ def rotate_and_write(
     turned = rotate(turned if norm_weights is None else rms_norm(turned, norm_weights, eps), turns)
     heads[:, :-kv_heads] = turned if transform is None else transform(turned)
     write_kv(*destination, heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:])
-
-
-def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
-    """silu(gate) * up, from [tokens, gate | up]."""
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up

@@ -11,20 +11,18 @@ import torch
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from fmha_serve.core.errors import ConfigError
-from fmha_serve.kvcache.codecs import E4M3_MAX
-from fmha_serve.models.fp8_scales import BLOCK, FP8, Scales, block_grid, has_fp8_products
+from fmha_serve.models.fp8_scales import has_fp8_products
 from fmha_serve.models.hub import weight_files
-from fmha_serve.models.model_config import Quantization
-from fmha_serve.models.tensor_files import FLOAT_DTYPES, INTEGER_DTYPES, Stored, TensorReader, list_tensors
+from fmha_serve.models.matrix import Matrix, WeightFormat
+from fmha_serve.models.model_config import Quantization, of_first_expert
+from fmha_serve.models.random_matrices import random_fp8, random_in_groups
+from fmha_serve.models.stored_matrices import read_blocks, read_quantized, stored_format
+from fmha_serve.models.tensor_files import TensorFiles, by_rows
 
 logger = logging.getLogger(__name__)
 
 # Under `self_attn.`: modelopt's names, compressed-tensors', and its older one for both.
 _KV_SCALE_NAMES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv_scale", "kv_scale"))
-_UNQUANTIZED = ("BF16", "F16", "F32")
-_FP8 = "F8_E4M3"
-_SOURCES = {FP8: (_FP8,), torch.int64: tuple(INTEGER_DTYPES)}
 
 
 class Weights(ABC):
@@ -42,12 +40,33 @@ class Weights(ABC):
         fused = torch.empty(
             sum(rows_by_name.values()), *row_shape, dtype=dtype or self.dtype, device=self.device
         )
-        for name, part in zip(rows_by_name, fused.split_with_sizes(list(rows_by_name.values())), strict=True):
-            self._fill(name, part)
+        self._fill(by_rows(fused, rows_by_name))
         return fused
 
     def read_integers(self, name: str, size: int) -> torch.Tensor:
         return self.read(name, size, dtype=torch.int64)
+
+    def read_matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+        """The weights of the named projections, one under another. If their formats differ, it is plain."""
+        format, *others = self._formats(outputs)
+        if others:
+            whole = torch.empty(sum(outputs.values()), inputs, dtype=self.dtype, device=self.device)
+            for name, part in by_rows(whole, outputs).items():
+                part.copy_(self.read_matrix({name: len(part)}, inputs).decode())
+            return Matrix(WeightFormat.PLAIN, whole)
+        if format is WeightFormat.PLAIN:
+            rows_by_name = {f"{name}.weight": size for name, size in outputs.items()}
+            return Matrix(format, self.read_fused(rows_by_name, inputs))
+        return self._read_quantized(format, outputs, inputs)
+
+    def read_experts(self, experts: Sequence[Mapping[str, int]], inputs: int) -> Matrix:
+        """A stack of experts, each of which is made as in `read_matrix`."""
+        outputs = {name: size for expert in experts for name, size in expert.items()}
+        return self.read_matrix(outputs, inputs).stacked(len(experts))
+
+    @abstractmethod
+    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
+        """A stack of experts that is stored as one tensor, as in gpt-oss."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool:
@@ -58,11 +77,13 @@ class Weights(ABC):
         """The key and value scales of the named attention module, if there are any."""
 
     @abstractmethod
-    def fp8_scales(self, projection: str, outputs: int, inputs: int) -> Scales | None:
-        """The scales of the named projection's weight, if that is stored in FP8."""
+    def _formats(self, projections: Collection[str]) -> set[WeightFormat]: ...
 
     @abstractmethod
-    def _fill(self, name: str, target: torch.Tensor) -> None: ...
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix: ...
+
+    @abstractmethod
+    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None: ...
 
 
 class Checkpoint(Weights):
@@ -74,67 +95,31 @@ class Checkpoint(Weights):
         on_read: Callable[[int], object] | None = None,
     ) -> None:
         super().__init__(dtype, device)
-        self._folder = files[0].parent
-        self._tensors = {name: stored for path in files for name, stored in list_tensors(path).items()}
-        self._reader = TensorReader(device, on_read)
+        self._files = TensorFiles(files, device, on_read)
+
+    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
+        if f"{name}_blocks" in self:
+            return read_blocks(self._files, name, experts, outputs, inputs)
+        return Matrix(WeightFormat.PLAIN, self.read(name, experts, inputs, outputs).mT.contiguous())
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._files
 
     def kv_scales(self, attention: str) -> tuple[float, float] | None:
-        for key_name, value_name in _KV_SCALE_NAMES:
-            if f"{attention}.{key_name}" in self:
-                return self._kv_scale(f"{attention}.{key_name}"), self._kv_scale(f"{attention}.{value_name}")
+        for names in _KV_SCALE_NAMES:
+            if f"{attention}.{names[0]}" in self:
+                keys, values = self._files.read_scales([f"{attention}.{name}" for name in names])
+                return float(keys.max()), float(values.max())  # of scales for each head, this clips none
         return None
 
-    def fp8_scales(self, projection: str, outputs: int, inputs: int) -> Scales | None:
-        if self._stored(f"{projection}.weight", (*_UNQUANTIZED, _FP8)).dtype != _FP8:
-            return None
-        name = f"{projection}.weight_scale"
-        name += "_inv" if f"{name}_inv" in self else ""  # it multiplies all the same
-        values, grid = self._read_scales(name).to(self.device), block_grid(outputs, inputs)
-        if values.numel() == 1 or values.shape in ((outputs,), (outputs, 1)):
-            return Scales(values.view(-1, 1).expand(outputs, 1), 1)
-        if values.shape == grid:
-            return Scales(values, BLOCK)
-        raise ConfigError(
-            f"{name} in {self._folder} has the shape {list(values.shape)}. A weight of {[outputs, inputs]} "
-            f"takes one scale, one for each output, or {list(grid)} for blocks of {BLOCK} x {BLOCK}."
-        )
+    def _formats(self, projections: Collection[str]) -> set[WeightFormat]:
+        return {stored_format(self._files, name) for name in projections}
 
-    def _kv_scale(self, name: str) -> float:
-        return float(self._read_scales(name).max())  # of scales for each head, the largest clips none
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix:
+        return read_quantized(self._files, format, outputs, inputs)
 
-    def _read_scales(self, name: str) -> torch.Tensor:
-        stored = self._stored(name, FLOAT_DTYPES)
-        values = torch.empty(stored.shape, dtype=torch.float32)
-        self._reader.read_into(values, stored)
-        # A row or block of zeros may have a scale of zero.
-        if not (values.isfinite().all() and (values >= 0).all() and values.any()):
-            raise ConfigError(f"{name} in {self._folder} is not usable. A scale must be positive and finite.")
-        return values
-
-    def _fill(self, name: str, target: torch.Tensor) -> None:
-        stored = self._stored(name, _SOURCES.get(target.dtype, _UNQUANTIZED))
-        if stored.shape != target.shape:
-            raise ConfigError(
-                f"{name} in {self._folder} has the shape {list(stored.shape)}, but the model's configuration "
-                f"calls for {list(target.shape)}. Check that config.json and model_kwargs match the weights."
-            )
-        self._reader.read_into(target, stored)
-
-    def _stored(self, name: str, dtypes: Collection[str]) -> Stored:
-        if name not in self:
-            raise ConfigError(
-                f"The weights in {self._folder} lack {name}. Check that the checkpoint is complete, and that "
-                "config.json and model_kwargs match it."
-            )
-        stored = self._tensors[name]
-        if stored.dtype not in dtypes:
-            raise ConfigError(
-                f"{name} in {self._folder} is stored as {stored.dtype}, not {' or '.join(dtypes)}."
-            )
-        return stored
+    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+        self._files.fill(targets)
 
 
 class RandomWeights(Weights):
@@ -147,30 +132,33 @@ class RandomWeights(Weights):
         self._quantization = quantization or Quantization()
         self._generator = torch.Generator(device).manual_seed(0)
 
+    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
+        return self.read_matrix({name: experts * outputs}, inputs).stacked(experts)
+
     def __contains__(self, name: str) -> bool:
         return False
 
     def kv_scales(self, attention: str) -> None:
         return None
 
-    def fp8_scales(self, projection: str, outputs: int, inputs: int) -> Scales | None:
+    def _formats(self, projections: Collection[str]) -> set[WeightFormat]:
         # `warm` builds a checkpoint's kernels from these, so the same layers have to be left out.
-        if self._quantization.weights != "fp8" or self._quantization.leaves_out(projection):
-            return None
-        shape, rows = (
-            (block_grid(outputs, inputs), BLOCK) if self._quantization.has_blocks else ((outputs, 1), 1)
-        )
-        return Scales(torch.full(shape, math.sqrt(3 / inputs) / E4M3_MAX, device=self.device), rows)
+        return set(map(self._quantization.format_of, set(map(of_first_expert, projections))))
 
-    def _fill(self, name: str, target: torch.Tensor) -> None:
-        if target.dtype == FP8:
-            wide = torch.empty_like(target, dtype=self.dtype)
-            target.copy_(wide.uniform_(-E4M3_MAX, E4M3_MAX, generator=self._generator))
-        elif target.dim() > 1:
-            bound = math.sqrt(3 / target.shape[-1])
-            target.uniform_(-bound, bound, generator=self._generator)
-        else:
-            target.fill_(1 if target.is_floating_point() and not name.endswith(".bias") else 0)
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix:
+        if format is WeightFormat.FP8:
+            return random_fp8(list(outputs.values()), inputs, self._quantization.has_blocks, self._generator)
+        return random_in_groups(format, sum(outputs.values()), inputs, self._generator)
+
+    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+        for name, target in targets.items():
+            if name.endswith((".bias", "_bias")) or not target.is_floating_point():
+                target.zero_()
+            elif target.dim() > 1:
+                bound = math.sqrt(3 / target.shape[-1])
+                target.uniform_(-bound, bound, generator=self._generator)
+            else:
+                target.fill_(1)
 
 
 @contextmanager
@@ -184,7 +172,7 @@ def open_weights(
     is_dummy: bool,
 ) -> Iterator[Weights]:
     """A model's weights. On a terminal, a bar shows how much of them has been read."""
-    if quantization.weights == "fp8" and not has_fp8_products(device):
+    if WeightFormat.FP8 in quantization.formats and not has_fp8_products(device):
         logger.warning(
             "FP8 matrix products need SM89 or later. On this GPU the FP8 weights of %s are expanded to %s, "
             "and take twice the memory.",

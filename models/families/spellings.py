@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fmha_serve.config.tree import Tree, merged
-from fmha_serve.models.model_config import Quantization
+from fmha_serve.models.model_config import TEXT_MODEL_PREFIX, Quantization, of_first_expert
 
 OLD_NAMES = {
     "torch_dtype": "dtype",
@@ -73,12 +73,17 @@ def _quantization(declared: Tree) -> Quantization:
     weights = (declared.get("quant_algo") or declared.get("quant_method") or "").lower()
     groups = list((declared.get("config_groups") or {}).values())
     blocks = [declared.get("weight_block_size")]
+    is_untransformed = not declared.get("transform_config")
     if weights in ("modelopt", "compressed-tensors") and not groups:
         weights = ""
-    elif (
-        weights == "compressed-tensors" and all(map(_is_fp8, groups)) and not declared.get("transform_config")
-    ):
+    elif weights == "compressed-tensors" and all(map(_is_fp8, groups)) and is_untransformed:
         weights, blocks = "fp8", [group["weights"].get("block_structure") for group in groups]
+    elif weights == "compressed-tensors" and all(map(_is_mxfp4, groups)) and is_untransformed:
+        weights = "mxfp4"
+    by_module = {
+        of_first_expert(name.removeprefix(TEXT_MODEL_PREFIX)): entry["quant_algo"].lower()
+        for name, entry in (declared.get("quantized_layers") or {}).items()
+    }
     sizes = {"x".join(map(str, block)) for block in blocks if block}  # model_kwargs gives numbers as text
     if weights in FP8_METHODS:
         weights = f"fp8 in blocks of {', '.join(sorted(sizes))}" if sizes - {FP8_BLOCK} else "fp8"
@@ -87,7 +92,8 @@ def _quantization(declared: Tree) -> Quantization:
         kind, bits = cache.get("type"), cache.get("num_bits")
         cache = KV_CACHE_SCHEMES.get(f"{kind}{bits}", f"{kind}{bits}")
     return Quantization(
-        weights=weights or None,
+        weights=None if by_module else weights or None,
+        by_module=by_module,
         kv_cache=cache.lower() if cache else None,
         has_blocks=FP8_BLOCK in sizes,
         left_out=tuple(str(name) for key in LEFT_OUT_KEYS for name in _listed(declared.get(key))),
@@ -99,3 +105,8 @@ def _is_fp8(group: Tree) -> bool:
     weights, activations = (group.get(side) or {} for side in ("weights", "input_activations"))
     are_fp8 = all(f"{side.get('type')}{side.get('num_bits')}" == "float8" for side in (weights, activations))
     return are_fp8 and weights.get("strategy") in ("tensor", "channel", "block")
+
+
+def _is_mxfp4(group: Tree) -> bool:
+    weights = group.get("weights") or {}
+    return f"{weights.get('type')}{weights.get('num_bits')}/{weights.get('group_size')}" == "float4/32"
