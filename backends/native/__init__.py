@@ -15,6 +15,7 @@ class Native(FmhaLibrary):
     quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
     converts_cache = True
     pads_steps = True
+    caps_logits = True
 
     def sharing_rule(self, case: AttentionCase) -> SharingRule | None:
         return sharing_rule(case)

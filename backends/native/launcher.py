@@ -140,6 +140,7 @@ class _Pass:
             HEADS_ABREAST=self.division.programs_per_list,
             PAGE=case.page_size,
             WINDOW=layer.window or 0,
+            SOFT_CAP=(layer.soft_cap or 0.0) * math.log2(math.e),
             KEY_PAIRS=PAIRS_PER_WORD.get(case.kv_dtype.of_keys, 1),
             VALUE_PAIRS=PAIRS_PER_WORD.get(case.kv_dtype.of_values, 1),
             SHARED=is_shared,

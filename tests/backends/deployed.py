@@ -126,7 +126,8 @@ class Deployed:
                 reference.cached_values(side, request.pages, request.length)[-new if forget_prefix else 0 :]
                 for side in (self.pages.keys, self.pages.values)
             )
-            results.append(reference.attention(queries, keys, values, self.layer.window, self.sinks))
+            window, cap = self.layer.window, self.layer.soft_cap
+            results.append(reference.attention(queries, keys, values, window, self.sinks, cap))
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
     def bound(self, phase):

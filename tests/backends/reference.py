@@ -22,7 +22,7 @@ def cached_values(side, page_ids, length):
     return values.transpose(1, 2).flatten(0, 1)[:length] * side.scale
 
 
-def attention(query, keys, values, window=None, sinks=None):
+def attention(query, keys, values, window=None, sinks=None, soft_cap=None):
     """Outputs [token, head, dim] and log sums [token, head] for queries that are the last of their keys."""
     new, heads, dim = query.shape
     key_at = torch.arange(len(keys), device=query.device)
@@ -31,7 +31,10 @@ def attention(query, keys, values, window=None, sinks=None):
     outputs, log_sums = [], []
     for head in range(heads):
         kv_head = head // (heads // keys.shape[1])
-        logits = (query[:, head].float() @ keys[:, kv_head].T / dim**0.5).masked_fill(~visible, -torch.inf)
+        logits = query[:, head].float() @ keys[:, kv_head].T / dim**0.5
+        if soft_cap:
+            logits = soft_cap * torch.tanh(logits / soft_cap)
+        logits = logits.masked_fill(~visible, -torch.inf)
         if sinks is not None:
             logits = torch.cat([logits, sinks[head].expand(new, 1)], dim=1)
         outputs.append(logits.softmax(-1)[:, : len(keys)] @ values[:, kv_head])

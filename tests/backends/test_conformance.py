@@ -29,6 +29,7 @@ SHAPES = {
     "wide_sinks": (LayerSpec(2, 2, 256, has_sinks=True), 64, Dtype.BF16),
     "head80": (LayerSpec(6, 2, 80), 16, Dtype.BF16),
     "fp16": (LayerSpec(8, 2, 128, Dtype.FP16), 32, Dtype.FP16),
+    "capped": (LayerSpec(4, 2, 64, soft_cap=2.0), 32, Dtype.BF16),
 }
 
 
@@ -78,7 +79,13 @@ def ragged_rows(layer, phase):
     return [(layer.cached(cached), new) for cached, new in lengths]
 
 
-@cases(SHAPES, Phase)
+@cases(["capped"], [PREFILL, DECODE], kv_dtypes=[Dtype.FP8])
+def test_logits_are_soft_capped(deploy, phase):
+    layer = deploy(4096)
+    layer.step({phase: ragged_rows(layer, phase)})
+
+
+@cases([name for name in SHAPES if name != "capped"], Phase)
 def test_ragged_batches_match_the_reference(deploy, phase):
     layer = deploy(4096)
     layer.step({phase: ragged_rows(layer, phase)})

@@ -80,6 +80,7 @@ def attend_few_rows(
                 _key_operand(key_words, key_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
             )
             logits = mma_v2(k.to(q.dtype), q, gl.zeros([WARPS, SHARE, ROWS], gl.float32, MMA))
+            logits = steps.cap_logits(logits, logit_scale, G)
             if steps.hides_keys(segment, start, start + TILE, G):
                 firsts = paging.per_run(start + shares, MMA)
                 logits = steps.mask_logits(

@@ -220,6 +220,7 @@ def _indices(GROUP: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def _softmax(logits, logit_scale, peak, segment, start, GROUP: gl.constexpr, G: gl.constexpr):
     LAYOUT: gl.constexpr = logits.type.layout
+    logits = steps.cap_logits(logits, logit_scale, G)
     if steps.hides_keys(segment, start, start + logits.shape[1], G):
         rows, offsets = _indices(GROUP, logits.shape[1], LAYOUT)
         # Bits 1 and 2 of an offset come from the lane. The rest is then a constant, and needs no register.

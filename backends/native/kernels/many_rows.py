@@ -35,6 +35,7 @@ def attend_many_rows(
             k = _load_tile(keys, cache_rows[:, None], valid, G.KEY_PAIRS, G)
             v = _load_tile(values, cache_rows[:, None], valid, G.VALUE_PAIRS, G)
             logits = tl.dot(q, k.to(q.dtype).T)
+            logits = steps.cap_logits(logits, logit_scale, G)
             if steps.hides_keys(segment, start, start + TILE, G):
                 logits = steps.mask_logits(logits, segment, rows[:, None], start, offsets[None, :], G)
             weights, decay, peak = steps.softmax_step(logits, tl.max(logits, 1), logit_scale, peak)

@@ -31,6 +31,7 @@ class Geometry(NamedTuple):
     HEADS_ABREAST: int = 0  # how many adjacent programs walk one list of segments, each for its own KV head
     PAGE: int = 0
     WINDOW: int = 0  # 0 for none
+    SOFT_CAP: float = 0.0  # in base 2; 0 for none
     KEY_PAIRS: int = 0  # the cache's formats: see `unpack.py`. Both are quantized, or neither
     VALUE_PAIRS: int = 0
     SHARED: bool = False  # this is the pass over shared pages, whose rows come from many requests
@@ -133,6 +134,15 @@ def as_operand(queries, G: tl.constexpr):
             _SATURATE, "=r,f,f", [queries.to(tl.float32)], tl.float16, True, 2
         )
     return pair_order(queries, G.KEY_PAIRS)
+
+
+@triton.jit
+def cap_logits(logits, logit_scale, G: tl.constexpr):
+    """cap * tanh(logit / cap), still to be scaled. By exp2, since the hardware's tanh has only 11 bits."""
+    if G.SOFT_CAP > 0:
+        cap = G.SOFT_CAP / logit_scale
+        logits = cap - 2 * cap / (tl.exp2(logits * (2 * _LOG2_E / cap)) + 1)
+    return logits
 
 
 @triton.jit
