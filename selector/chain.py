@@ -10,14 +10,19 @@ VARIABLE = "TLLM_FMHA_LIBS"
 ALIASES = {
     "fallback": ("native",),
     # The specialised kernels come before fa2, which takes nearly everything.
-    "flashinfer": ("flashinfer_trtllm_gen", "flashinfer_xqa", "flashinfer_fa3", "flashinfer_fa2"),
+    "flashinfer": (
+        "flashinfer_trtllm_gen",
+        "flashinfer_xqa",
+        "flashinfer_fa3",
+        "flashinfer_fa2",
+        "flashinfer_mla",
+    ),
 }
 
 UPSTREAM_ONLY = frozenset({
     "beam_shared_prefix", "cute_dsl_mla", "flashinfer_sparse_mla", "fp4_mla", "gqa_decode", "gqa_kv_replica",
-    "gqa_kv_replica_fused", "gqa_segmented", "gqa_split_kv", "msa_decode", "msa_prefill", "msa_sparse_gqa",
-    "prims_ts", "prims_ts_block_sparse", "prims_ts_dsa_sparse_mla", "prims_ts_sparse_mla",
-    "sampling_shared_prefix", "triton_custom_mask",
+    "gqa_kv_replica_fused", "gqa_segmented", "gqa_split_kv", "msa_sparse_gqa", "prims_ts_block_sparse",
+    "prims_ts_dsa_sparse_mla", "prims_ts_sparse_mla", "sampling_shared_prefix", "triton_custom_mask",
 })  # fmt: skip
 """TensorRT-LLM's libraries. A deployment that names one keeps starting, but it serves nothing."""
 

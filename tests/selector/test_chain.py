@@ -26,8 +26,8 @@ KNOWN, DEFAULT = ["a", "b", "c", "opt_in"], ["a", "b", "c"]
         ("+c,-a", "c b"),
         ("+b,-b", "a c"),
         ("-b,+b", "b a c"),
-        ("prims_ts,c", "c"),
-        ("+prims_ts,-gqa_decode", "a b c"),
+        ("fp4_mla,c", "c"),
+        ("+fp4_mla,-gqa_decode", "a b c"),
     ],
 )
 def test_the_order_that_a_value_gives(text, order):
@@ -60,8 +60,8 @@ def test_a_bad_value_names_the_variable_and_the_cause(text, words):
     [
         ("fallback,sdpa,native", ["native", "sdpa"]),
         ("-fallback", [XQA, FA2]),
-        ("flashinfer", [TRTLLM_GEN, XQA, FA3, FA2]),
-        (f"{FA2},flashinfer", [FA2, TRTLLM_GEN, XQA, FA3]),
+        ("flashinfer", [TRTLLM_GEN, XQA, FA3, FA2, "flashinfer_mla"]),
+        (f"{FA2},flashinfer", [FA2, TRTLLM_GEN, XQA, FA3, "flashinfer_mla"]),
         (f"-flashinfer,+{FA2}", [FA2, "native"]),
     ],
 )
