@@ -38,8 +38,6 @@ def mtp_layers(settings: Settings, model: ModelConfig) -> list[LayerSpec]:
 def unserved_speculation(settings: Settings, model: ModelConfig, draft: ModelConfig | None) -> Iterator[str]:
     speculation = settings.speculative_config
     assert speculation is not None
-    if speculation.decoding_type == "mtp":
-        yield "speculative decoding by MTP (NGram, Draft_Target and Eagle3 run)"
     limits = {
         "max_num_tokens": settings.max_num_tokens,
         "max_seq_len": settings.max_seq_len or model.context_length,

@@ -27,6 +27,10 @@ class Inputs(NamedTuple):
 
 class Drafter(Protocol):
     @property
+    def capturable(self) -> bool:
+        """Whether its passes, if it has any, can run under a CUDA graph."""
+
+    @property
     def passes(self) -> Passes | None:
         """Those of its model, if it has one."""
 

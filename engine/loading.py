@@ -13,11 +13,12 @@ from fmha_serve.engine.model_drafters import DraftTarget, Eagle
 from fmha_serve.engine.ngram import NGram
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.manager import CachedLayer
-from fmha_serve.models.build import build_model
+from fmha_serve.models.build import Model, build_model, fit_to_cache
 from fmha_serve.models.calibration import NUM_TOKENS, OnePrompt, calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.llama import Eagle3
+from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.parts import Attention
 from fmha_serve.models.weights import Weights, open_weights
 from fmha_serve.selector.attention import RoutedAttention
@@ -27,32 +28,35 @@ logger = logging.getLogger(__name__)
 Scales = dict[int, tuple[float, float]]
 
 
-def load_model(deployment: Deployment) -> Decoder:
+def load_model(deployment: Deployment) -> Model:
     with weights_of(deployment, Role.TARGET) as weights:
         model = build_model(deployment.model_config, weights)
-    return calibrate(model, cached_layers(deployment, Role.TARGET))
+    return fit_to_cache(model, cached_layers(deployment, Role.TARGET))
 
 
 def load_drafter(
-    deployment: Deployment, target: Decoder, attention: RoutedAttention, table: TokenTable
+    deployment: Deployment, target: Model, attention: RoutedAttention, table: TokenTable
 ) -> tuple[Drafter, Scales]:
     speculation = deployment.settings.speculative_config
     assert speculation
     if speculation.decoding_type == "ngram":
         return NGram(speculation.max_draft_len, speculation.max_matching_ngram_size), {}
     model = load_draft_model(deployment, target)
-    kind = Eagle if speculation.is_eagle else DraftTarget
+    kind = DraftTarget if speculation.decoding_type == "draft_target" else Eagle
     drafter = kind(model, attention, table, deployment.cache.page_size, deployment.limits.max_tokens)
     return drafter, model.kv_scales
 
 
-def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | EagleModel:
+def load_draft_model(deployment: Deployment, target: Model) -> Model | EagleModel | MtpModel:
     config, speculation = deployment.draft_config, deployment.settings.speculative_config
-    assert config and speculation
+    assert speculation
     layers = cached_layers(deployment, Role.DRAFT)
     with weights_of(deployment, Role.DRAFT) as weights:
-        if not isinstance(config, Eagle3):
-            return calibrate(build_model(config, weights, first_layer=len(target.layers)), layers)
+        if config and not isinstance(config, Eagle3):
+            return fit_to_cache(build_model(config, weights, target.config.num_hidden_layers), layers)
+        assert isinstance(target, Decoder)
+        if config is None:
+            return MtpModel(weights, target, deployment.limits.max_tokens)
         taps = config.taps(len(target.layers), speculation.eagle3_layers_to_capture)
         logger.info("Eagle3 reads the outputs of the target's layers %s", [tap - 1 for tap in taps])
         eagle = EagleModel(config, weights, target, taps, max(deployment.limits.max_tokens, NUM_TOKENS))
@@ -66,11 +70,11 @@ def load_draft_model(deployment: Deployment, target: Decoder) -> Decoder | Eagle
 
 
 def weights_of(deployment: Deployment, role: Role) -> AbstractContextManager[Weights]:
-    """Entering it downloads them, if need be."""
+    """Entering it downloads them, if need be. An MTP layer's are among the target's."""
     settings = deployment.settings
     name, revision, config = settings.model, settings.revision, deployment.model_config
-    if role is Role.DRAFT:
-        assert settings.speculative_config and deployment.draft_config
+    if role is Role.DRAFT and deployment.draft_config:
+        assert settings.speculative_config
         name, revision = str(settings.speculative_config.speculative_model), None
         config = deployment.draft_config
     dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)

@@ -1,4 +1,4 @@
-"""Drafters that run a model: a smaller one of the target's kind, or an Eagle3 layer.
+"""Drafters that run a model: a smaller one of the target's kind, or an Eagle3 or MTP layer.
 
 Each follows the target over the very same batches and page numbers. So its cache is right for every
 accepted token, and chunking, prefix reuse and preemption need nothing more.
@@ -16,19 +16,24 @@ from fmha_serve.engine.request import Request, Row
 from fmha_serve.engine.sampler import ROWS_PER_PICK, draw_over
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import Download, TokenTable, to_device
-from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.build import Model, is_capturable
 from fmha_serve.models.eagle3 import EagleModel
+from fmha_serve.models.mtp import MtpModel
 from fmha_serve.selector.attention import RoutedAttention
 
 
 class ModelDrafter(ABC):
+    @property
+    def capturable(self) -> bool:
+        return True
+
     @property
     def target_forward(self) -> Forward | None:
         return None
 
     def __init__(
         self,
-        model: Decoder | EagleModel,
+        model: Model | EagleModel | MtpModel,
         attention: RoutedAttention,
         table: TokenTable,
         page_size: int,
@@ -90,6 +95,12 @@ class ModelDrafter(ABC):
 
 
 class DraftTarget(ModelDrafter):
+    _model: Model
+
+    @property
+    def capturable(self) -> bool:
+        return is_capturable(self._model)
+
     def follow(self, step: Step, inputs: Inputs) -> None:
         # The step's picks have taken the place of each decode's token, which is on the host by now.
         sources = inputs.sources.copy()
@@ -108,7 +119,9 @@ class DraftTarget(ModelDrafter):
 
 
 class Eagle(ModelDrafter):
-    _model: EagleModel
+    """For a layer that continues the target's own features."""
+
+    _model: EagleModel | MtpModel
     _followed: torch.Tensor
     """Its output for each of the latest picks. The last accepted one gives the first drafted token."""
 

@@ -57,6 +57,7 @@ class NGramIndex:
 
 
 class NGram:
+    capturable = True
     passes = None
     target_forward = None
 

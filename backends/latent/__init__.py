@@ -1,5 +1,6 @@
 """The libraries for MLA layers."""
 
+from fmha_serve.backends.latent.libraries import FlashInferMla, LatentSdpa, LatentTrtllmGen, PrimsTs
 from fmha_serve.backends.library import FmhaLibrary
 
-LIBRARIES: tuple[type[FmhaLibrary], ...] = ()
+LIBRARIES: tuple[type[FmhaLibrary], ...] = (LatentTrtllmGen, FlashInferMla, PrimsTs, LatentSdpa)

@@ -1,25 +1,96 @@
-"""DeepSeek V2, V3 and R1: latent attention, and in V3 and R1 a layer that drafts the next token."""
+"""DeepSeek V2, V3 and R1: latent attention, experts, and in V3 and R1 a layer that drafts the next token."""
 
-from pydantic import NonNegativeInt, PositiveInt
+import math
+from typing import Literal
 
-from fmha_serve.core.case import LayerKind, LayerSpec
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from fmha_serve.core.case import LatentHeads, LayerKind, LayerSpec
+from fmha_serve.models.feed_forward_spec import ExpertsSpec, FeedForwardSpec, Groups, Routing
 from fmha_serve.models.model_config import ModelConfig
 
 
-class DeepSeek(ModelConfig):
-    missing_support = "latent attention and mixture-of-experts layers"
+class LatentModel(ModelConfig):
+    """A model with MLA layers."""
 
+    q_lora_rank: PositiveInt | None = None
     kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
     qk_rope_head_dim: PositiveInt
-    num_nextn_predict_layers: NonNegativeInt = 0
+    v_head_dim: PositiveInt
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def has_output_gate(self) -> bool:
+        """Whether the heads' results are multiplied by sigmoid(`g_proj` x)."""
+        return False
 
     def layers(self) -> list[LayerSpec]:
         return [self._latent_layer()] * self.num_hidden_layers
 
-    def mtp_layers(self) -> list[LayerSpec]:
-        return [self._latent_layer()] * self.num_nextn_predict_layers
+    def unserved(self) -> list[str]:
+        return [*super().unserved(), *["biases in latent attention"] * self.attention_bias]
 
     def _latent_layer(self) -> LayerSpec:
+        scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
+        if self.rope.rope_type != "default" and self.rope.mscale_all_dim:
+            scale *= (1 + 0.1 * self.rope.mscale_all_dim * math.log(max(self.rope.factor, 1))) ** 2
         # All heads share one cached vector: the latent, then the rotary part of the key.
         width = self.kv_lora_rank + self.qk_rope_head_dim
-        return LayerSpec(self.num_attention_heads, 1, width, kind=LayerKind.MLA)
+        latent = LatentHeads(self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
+        return LayerSpec(self.num_attention_heads, 1, width, kind=LayerKind.MLA, scale=scale, latent=latent)
+
+
+class DeepSeekV2(LatentModel):
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_layer_freq: PositiveInt = 1
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: PositiveInt
+    n_shared_experts: NonNegativeInt = 0
+    num_experts_per_tok: PositiveInt
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    norm_topk_prob: bool = False
+    routed_scaling_factor: PositiveFloat = 1.0
+
+    def feed_forward(self, number: int) -> FeedForwardSpec:
+        if number < self.first_k_dense_replace or number % self.moe_layer_freq:
+            return super().feed_forward(number)
+        width = self.moe_intermediate_size
+        return ExpertsSpec(
+            self.n_routed_experts, width, self._routing(), shared_width=width * self.n_shared_experts
+        )
+
+    def _routing(self) -> Routing:
+        groups = None if self.topk_method == "greedy" else Groups(self.n_group, self.topk_group, ranked_by=1)
+        scale = 1.0 if self.norm_topk_prob else self.routed_scaling_factor
+        return Routing(self.num_experts_per_tok, renormalises=self.norm_topk_prob, scale=scale, groups=groups)
+
+
+class DeepSeekV3(DeepSeekV2):
+    """R1 is one too."""
+
+    norm_topk_prob: bool = True
+    rope_interleave: Literal[True] = True
+    num_nextn_predict_layers: NonNegativeInt = 0
+
+    def mtp_layers(self) -> list[LayerSpec]:
+        """One layer drafts every token. It is stored after the model's last."""
+        return [self._latent_layer()] * min(self.num_nextn_predict_layers, 1)
+
+    def _routing(self) -> Routing:
+        return Routing(
+            self.num_experts_per_tok,
+            "sigmoid",
+            renormalises=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+            groups=Groups(self.n_group, self.topk_group) if self.n_group > 1 else None,
+            correction="gate.e_score_correction_bias",
+        )
+
+
+DeepSeek = LatentModel  # until kimi.py imports the new name

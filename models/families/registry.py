@@ -10,7 +10,7 @@ from fmha_serve.config.values import explain
 from fmha_serve.core.errors import ConfigError, did_you_mean
 from fmha_serve.models import hub
 from fmha_serve.models.families import spellings
-from fmha_serve.models.families.deepseek import DeepSeek
+from fmha_serve.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from fmha_serve.models.families.gpt_oss import GptOss
 from fmha_serve.models.families.kimi import Kimi
 from fmha_serve.models.families.llama import Eagle3, Llama
@@ -26,8 +26,8 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "GptOssForCausalLM": GptOss,
-    "DeepseekV2ForCausalLM": DeepSeek,
-    "DeepseekV3ForCausalLM": DeepSeek,
+    "DeepseekV2ForCausalLM": DeepSeekV2,
+    "DeepseekV3ForCausalLM": DeepSeekV3,
     "KimiLinearForCausalLM": Kimi,
     "KimiK3ForConditionalGeneration": Kimi,
     "MiniMaxM3SparseForCausalLM": MiniMaxM3,

@@ -1,0 +1,40 @@
+"""A random MLA problem with a known answer."""
+
+import torch
+
+from fmha_serve.backends.latent.query import LatentQuery
+from fmha_serve.backends.probe import MAX_LOGITS, Probe
+from fmha_serve.kvcache.pools import LayerPages
+from fmha_serve.kvcache.write import write_kv
+
+
+class LatentProbe(Probe):
+    def _fill(self, pages: LayerPages, slots: torch.Tensor) -> None:
+        write_kv(pages, slots, self._normal(len(slots), 1, self._layer.head_dim))
+
+    def _make_query(self) -> LatentQuery:
+        layer, sizes = self._layer, self._layer.latent
+        assert sizes
+        width = sizes.key_dim + layer.head_dim - sizes.latent_dim
+        up = self._normal(layer.num_heads, sizes.key_dim + sizes.value_dim, sizes.latent_dim)
+        return LatentQuery(
+            self._normal(self.batch.num_tokens, layer.num_heads, width), up * sizes.latent_dim**-0.5
+        )
+
+    def _reference(self, pages: LayerPages, request: int) -> torch.Tensor:
+        """Absorbed, which in FP32 loses nothing, and takes no memory for each head and key."""
+        batch, layer, device = self.batch, self._layer, self.query.up.device
+        page_ids = torch.from_numpy(batch.page_ids[slice(*batch.page_starts[request : request + 2])])
+        rows = pages.keys.read(page_ids.to(device), torch.float32)[0] * pages.keys.scale
+        tokens = slice(*batch.query_starts[request : request + 2])
+        key_up, value_up = self.query.up.float().tensor_split([-layer.output_dim], 1)
+        positions = torch.from_numpy(batch.positions[tokens]).to(device)
+        step = max(1, MAX_LOGITS // (layer.num_heads * max(rows.shape)))
+        outputs = []
+        for heads, position in zip(self.query.heads[tokens].split(step), positions.split(step), strict=True):
+            plain, rotary = heads.float().tensor_split([key_up.shape[1]], 2)
+            logits = torch.cat([torch.einsum("thd,hdc->thc", plain, key_up), rotary], 2) @ rows.T
+            logits.masked_fill_(torch.arange(len(rows), device=device) > position[:, None, None], -torch.inf)
+            mixed = (logits * layer.softmax_scale).softmax(-1) @ rows[:, : key_up.shape[2]]
+            outputs.append(torch.einsum("thc,hdc->thd", mixed, value_up))
+        return torch.cat(outputs)

@@ -1,0 +1,93 @@
+"""Multi-head latent attention, from a layer's input to its output projection."""
+
+from collections.abc import Callable
+
+import torch
+
+from fmha_serve.backends.latent.query import LatentQuery
+from fmha_serve.core.case import LayerSpec
+from fmha_serve.kvcache.write import Destination, write_kv
+from fmha_serve.models.families.deepseek import LatentModel
+from fmha_serve.models.linear import Norm, load_linear
+from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.weights import Weights
+
+INNER_NORM_EPS = 1e-6
+"""Of the norms of the two latents, whatever `rms_norm_eps` says."""
+
+
+class LatentAttention:
+    def __init__(self, config: LatentModel, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
+        """`index` is the layer's number in the cache."""
+        assert spec.latent
+        sizes, heads, hidden, rank = spec.latent, spec.num_heads, config.hidden_size, config.q_lora_rank
+        self._index, self._num_heads, self._value_dim = index, heads, sizes.value_dim
+        queries, mixed = heads * (sizes.key_dim + spec.head_dim - sizes.latent_dim), heads * sizes.value_dim
+        self._widths = [rank or queries, mixed if config.has_output_gate else 0, spec.head_dim]
+        # The cached row comes last, where FP8 weights may end in part of a block.
+        parts = zip(
+            ("q_a_proj" if rank else "q_proj", "g_proj", "kv_a_proj_with_mqa"), self._widths, strict=True
+        )
+        self.down = load_linear(weights, {f"{name}.{part}": size for part, size in parts if size}, hidden)
+        self._query_up = None
+        if rank:
+            norm = load_norm(config, weights, f"{name}.q_a_layernorm", rank, eps=INNER_NORM_EPS)
+            self._query_up = load_linear(weights, {f"{name}.q_b_proj": queries}, rank), norm
+        self.output = load_linear(weights, {f"{name}.o_proj": hidden}, mixed)
+        self.kv_scales = weights.kv_scales(name)
+
+        norm = load_norm(config, weights, f"{name}.kv_a_layernorm", sizes.latent_dim, eps=INNER_NORM_EPS)
+        up = weights.read_matrix({f"{name}.kv_b_proj": heads * sizes.key_dim + mixed}, sizes.latent_dim)
+        # A checkpoint's scale suits the latents as they are, and FP16 has too little range for small gains.
+        is_movable = not self.kv_scales and weights.dtype != torch.float16
+        moved = _powers_of_two(norm.weight) if is_movable else 1
+        self._latent_norm = Norm(norm.weight / moved, norm.eps)
+        self._up = up.decode(weights.dtype).mul_(moved).view(heads, -1, sizes.latent_dim)
+        self._rotate_and_write = _rotate_and_write_on(weights.device)
+
+    def __call__(
+        self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        queries, gates, rows = self.down.normed(values, norm).split(self._widths, dim=1)
+        if self._query_up:
+            query_up, query_norm = self._query_up
+            queries = query_up.normed(queries.contiguous(), query_norm)
+        heads = queries.unflatten(1, (self._num_heads, -1))
+        self._rotate_and_write(heads, rows, turns, self._latent_norm, attention.destination(self._index))
+        out = heads.new_empty(len(heads), self._num_heads, self._value_dim)
+        mixed = attention.read_into(out, self._index, LatentQuery(heads, self._up)).flatten(1)
+        return mixed.mul_(gates.sigmoid()) if gates.shape[1] else mixed
+
+
+def _powers_of_two(gains: torch.Tensor) -> torch.Tensor:
+    """What moves from the latent's norm to the up-projection, at no cost in rounding.
+
+    Each channel is then cached with a gain of 1 to 2. It cannot pass 2 * sqrt(512), and seldom falls among
+    FP8's subnormals, so an FP8 cache needs no calibration.
+    """
+    return torch.ldexp(torch.ones_like(gains), torch.frexp(gains.float()).exponent - 1).to(gains.dtype)
+
+
+def rotate_and_write(
+    heads: torch.Tensor, rows: torch.Tensor, turns: torch.Tensor, norm: Norm, destination: Destination
+) -> None:
+    """Caches `rows` [token, latent | rotary], with the latent normed and the rest turned.
+
+    The last channels of `heads` [token, head, dim] turn in place. RoPE pairs adjacent channels here, and
+    nothing turns if `turns` is empty.
+    """
+    latent_dim = len(norm.weight)
+    latents, rotary = norm(rows[:, :latent_dim]), rows[:, None, latent_dim:]
+    if turns.shape[1]:
+        for part in (rotary, heads[..., -rotary.shape[2] :]):
+            pairs = torch.complex(part[..., 0::2].float(), part[..., 1::2].float())
+            part.copy_(torch.view_as_real(pairs * turns[:, None]).flatten(2))
+    write_kv(*destination, torch.cat([latents[:, None], rotary], dim=2))
+
+
+def _rotate_and_write_on(device: torch.device) -> Callable[..., None]:
+    if device.type == "cpu":
+        return rotate_and_write
+    from fmha_serve.models.kernels import latent_write  # a CPU install has no Triton
+
+    return latent_write.rotate_and_write
