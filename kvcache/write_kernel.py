@@ -100,14 +100,14 @@ def load_rows(heads, first_head, F: gl.constexpr):
 def store_rows(pool, x, factor, place, F: gl.constexpr, INTERLEAVED: gl.constexpr):
     """Stores `x` [head, channel] times `factor`. `place` is the token's slot and the first of the heads."""
     x = gl.convert_layout(x, row_layout(F.BLOCK_DIM, 16, gl.num_warps())).to(gl.float32) * factor
-    x = tl.clamp(gl.where(x == x, x, 0.0), -F.LARGEST, F.LARGEST)
+    x = in_range(x, F.LARGEST)
     if pool[1] is not None:
         codes, scales = _encode_nvfp4(x)
         _store(pool[1], scales, place, F, 16, INTERLEAVED)
         _store(pool[0], codes, place, F, 2, False)
     else:
         if pool[0].dtype.element_ty == gl.uint8:
-            x = _e4m3_bits(_round_to_e4m3(gl.abs(x))) | (x.to(gl.int32, bitcast=True) >> 24 & 0x80)
+            x = e4m3_bytes(x)
         _store(pool[0], x, place, F, 1, False)
 
 
@@ -124,6 +124,16 @@ def _store(pool, x, place, F: gl.constexpr, CHANNELS: gl.constexpr, INTERLEAVED:
     gl.store(
         page + (heads * (F.PAGE * WIDTH) + within), x, (slot >= 0) & (heads < F.KV_HEADS) & (columns < WIDTH)
     )
+
+
+@triton.jit
+def in_range(x, LARGEST: tl.constexpr):
+    return tl.clamp(tl.where(x == x, x, 0.0), -LARGEST, LARGEST)
+
+
+@triton.jit
+def e4m3_bytes(x):
+    return _e4m3_bits(_round_to_e4m3(tl.abs(x))) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
 
 
 @triton.jit

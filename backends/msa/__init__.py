@@ -8,13 +8,13 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, Phase
 
 BLOCK_SIZE = INDEX_DIM = 128
-MAX_GROUP = 16
+MAX_GROUP = 64
 MAX_TOP_BLOCKS = 32
 
 
 class _SparseLibrary(FmhaLibrary):
     kind = LayerKind.SPARSE
-    gives_statistics = False
+    gives_statistics = caps_logits = False
 
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         yield from super().refusals(case)

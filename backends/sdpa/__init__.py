@@ -11,6 +11,7 @@ class Sdpa(FmhaLibrary):
     quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
     converts_cache = True
     scale_orders = tuple(ScaleOrder)
+    caps_logits = True
     capturable = False  # the shapes of its calls follow each request's length
 
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:

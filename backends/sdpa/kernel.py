@@ -46,7 +46,7 @@ class SdpaKernel(Kernel):
                 block = query[tokens].transpose(0, 1)
                 out[tokens] = self._attend(block, keys, values, scale).transpose(0, 1)
                 if log_sums is not None:
-                    log_sums[tokens] = self._log_sums(block, keys, scale).T
+                    log_sums[tokens] = self._logits(block, keys, scale).logsumexp(-1).T
         if log_sums is not None:
             finish_softmax(out, pages.values.scale, log_sums, sinks, stats)
         elif pages.values.scale != 1:
@@ -66,7 +66,7 @@ class SdpaKernel(Kernel):
             skipped = first_page * batch.page_size
             keys = pages.keys.read(page_ids[first_page:], dtype)
             values = pages.values.read(page_ids[first_page:], dtype)
-            needs_mask = wants_sums or cached > 0 or kv_len > (window or kv_len)
+            needs_mask = wants_sums or self._layer.soft_cap or cached > 0 or kv_len > (window or kv_len)
             step = (
                 max(1, MAX_SCORES // (self._layer.num_heads * (kv_len - skipped)))
                 if needs_mask
@@ -86,6 +86,9 @@ class SdpaKernel(Kernel):
     ) -> torch.Tensor:
         """All tensors are [head, token, dim]."""
         query_len, kv_len = query.shape[1], keys.shape[1]
+        if self._layer.soft_cap:  # which SDPA lacks
+            weights = self._logits(query, keys, scale).softmax(-1)
+            return (weights.view(len(keys), -1, kv_len) @ values.float()).view(query.shape)
         if query_len == kv_len <= (self._layer.window or kv_len):
             return scaled_dot_product_attention(
                 query[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True
@@ -97,10 +100,13 @@ class SdpaKernel(Kernel):
             query.shape
         )
 
-    def _log_sums(self, query: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
+    def _logits(self, query: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
+        """FP32 [head, token, key]."""
         rows = query.reshape(len(keys), -1, query.shape[2]).float()
         logits = (rows @ keys.float().mT).view(*query.shape[:2], -1) * scale
-        return logits.masked_fill_(~self._visible(*logits.shape[1:]), -torch.inf).logsumexp(-1)
+        if cap := self._layer.soft_cap:
+            logits = (logits / cap).tanh_() * cap
+        return logits.masked_fill_(~self._visible(*logits.shape[1:]), -torch.inf)
 
     def _visible(self, query_len: int, kv_len: int) -> torch.Tensor:
         cached = kv_len - query_len
