@@ -1,4 +1,4 @@
-"""The MLP's first product for many tokens on SM90, with SwiGLU applied before anything is stored.
+"""The MLP's first product for many tokens on SM90, with the activation applied before anything is stored.
 
 One warp fetches tiles into a ring, and eight multiply 128 tokens by 128 gates and their ups. The product
 alone is a little slower than cuBLAS's, but the gates and ups never travel to memory and back.
@@ -22,6 +22,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fmha_serve.backends.native.kernels.hopper_loader import Ring, ring_slot
 from fmha_serve.backends.native.kernels.renamed import barrier, tma_load, tma_store
 from fmha_serve.core import overlap
+from fmha_serve.models.feed_forward_spec import Activation
+from fmha_serve.models.kernels.activation import activated, as_constant
 
 MIN_TOKENS = 512
 """With fewer there are too few tiles to share evenly."""
@@ -32,8 +34,8 @@ _BAND = gl.constexpr(8)
 """Tiles of tokens that stay in L2 while the weights go by."""
 
 
-def gated_product(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """silu(gate) * up, where `weight` holds the gates and then the ups. Rows are multiples of 16 bytes."""
+def gated_product(values: torch.Tensor, weight: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """`weight` holds the gates and then the ups. Rows are multiples of 16 bytes."""
     out = values.new_empty(len(values), len(weight) // 2)
     num_tiles = triton.cdiv(out.shape[0], TILE) * triton.cdiv(out.shape[1], TILE)
     _gated_product[(min(num_tiles, _num_sms()),)](
@@ -43,6 +45,7 @@ def gated_product(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         len(values),
         OUTPUTS=out.shape[1],
         INPUTS=values.shape[1],
+        ACTIVATION=as_constant(activation),
         num_warps=8,
         maxnreg=168,
         **overlap.launch_options(),
@@ -61,8 +64,9 @@ def _in_tiles(tensor: torch.Tensor, *tile: int) -> TensorDescriptor:
 
 @gluon.jit(do_not_specialize=["num_tokens"])
 def _gated_product(
-    values, weight, out, num_tokens, OUTPUTS: gl.constexpr, INPUTS: gl.constexpr, OVERLAPPED: gl.constexpr
-):
+    values, weight, out, num_tokens,
+    OUTPUTS: gl.constexpr, INPUTS: gl.constexpr, ACTIVATION: gl.constexpr, OVERLAPPED: gl.constexpr,
+):  # fmt: skip
     overlap.let_next_kernel_start(OVERLAPPED)
     ring = Ring(
         gl.allocate_shared_memory(values.dtype, [_SLOTS, _TILE, _DEPTH], values.layout),
@@ -79,7 +83,7 @@ def _gated_product(
     overlap.wait_for_earlier_kernels(OVERLAPPED)
     gl.warp_specialize(
         [
-            (_multiply, (out, ring, weight_tiles, height, WIDTH, INPUTS)),
+            (_multiply, (out, ring, weight_tiles, height, WIDTH, INPUTS, ACTIVATION)),
             (_fetch, (values, weight, ring, weight_tiles, height, WIDTH, INPUTS)),
         ],
         [1],
@@ -111,7 +115,9 @@ def _fetch(values, weight, ring, weight_tiles, height, WIDTH: gl.constexpr, INPU
 
 
 @gluon.jit
-def _multiply(out, ring, weight_tiles, height, WIDTH: gl.constexpr, INPUTS: gl.constexpr):
+def _multiply(
+    out, ring, weight_tiles, height, WIDTH: gl.constexpr, INPUTS: gl.constexpr, ACTIVATION: gl.constexpr
+):
     staged = gl.allocate_shared_memory(out.dtype, [_TILE, _TILE], out.layout)
     acc = gl.zeros([_TILE, 2 * _TILE], gl.float32, gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 256, 16]))
     count = 0
@@ -128,10 +134,7 @@ def _multiply(out, ring, weight_tiles, height, WIDTH: gl.constexpr, INPUTS: gl.c
         _give_back(ring, count - 1, True)
 
         gate, up = acc.reshape(_TILE, 2, _TILE).permute(0, 2, 1).split()
-        # silu(2x) = x tanh(x) + x, which takes one special function where the sigmoid takes two.
-        half = gate * 0.5
-        tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
-        result = ((half * tanh + half) * up).to(out.dtype)
+        result = activated(gate, up, ACTIVATION, True).to(out.dtype)
         tma.store_wait(0)
         barrier()
         staged.store(result)

@@ -2,6 +2,7 @@
 
 import torch
 
+from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
 from fmha_serve.models.gated_product import MIN_TOKENS, gated_product
 from fmha_serve.models.linear import Norm, PlainLinear
 from fmha_serve.models.thin_products import most_tokens, thin_product
@@ -25,12 +26,12 @@ class HopperLinear(PlainLinear):
             return thin_product(values, self.weight, self.bias, norm)
         return super().normed(values, norm)
 
-    def gated(self, values: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    def gated(self, values: torch.Tensor, norm: Norm | None, activation: Activation = SWIGLU) -> torch.Tensor:
         if len(values) <= self._most_thin:
-            return thin_product(values, self.weight, self.bias, norm, gated=True)
+            return thin_product(values, self.weight, self.bias, norm, activation)
         if len(values) >= MIN_TOKENS and self._fuses_gate:
-            return gated_product(norm(values) if norm else values, self.weight)
-        return super().gated(values, norm)
+            return gated_product(norm(values) if norm else values, self.weight, activation)
+        return super().gated(values, norm, activation)
 
     def add_to(self, residual: torch.Tensor, values: torch.Tensor) -> None:
         if len(values) <= self._most_thin:

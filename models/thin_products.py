@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 
 from fmha_serve.core import overlap
-from fmha_serve.models.triton_ops import rms_norm, swiglu
+from fmha_serve.models.feed_forward_spec import Activation
+from fmha_serve.models.kernels.activation import activated, as_constant
+from fmha_serve.models.triton_ops import rms_norm
 
 _LINES_AHEAD = tl.constexpr(16)
 """Of each row, this many runs of 64 bytes go to L2 before a program for several tokens waits."""
@@ -39,14 +41,14 @@ def thin_product(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     norm: tuple[torch.Tensor, float] | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
     add_to: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Norms `values`, multiplies, adds the bias, gates, and adds the result to `add_to`."""
-    num_tokens, outputs = len(values), len(weight) // (1 + gated)
+    num_tokens, outputs = len(values), len(weight) // (2 if activation else 1)
     out = values.new_empty(num_tokens, outputs) if add_to is None else add_to
     tokens = 1 if num_tokens == 1 else max(32, triton.next_power_of_2(num_tokens))
-    num_programs, options = _launch(*weight.shape, gated, add_to is not None, tokens == 1)
+    num_programs, options = _launch(*weight.shape, activation, add_to is not None, tokens == 1)
     if num_tokens == 1:
         _one_token_product[(num_programs,)](values, weight, bias, out, *(norm or (None, 0.0)), **options)
     else:
@@ -56,21 +58,25 @@ def thin_product(
 
 
 @cache
-def _launch(height: int, inputs: int, gated: bool, adds: bool, is_one: bool) -> tuple[int, dict[str, object]]:
-    width = max(16, triton.next_power_of_2(inputs))
+def _launch(
+    height: int, inputs: int, activation: Activation | None, adds: bool, is_one: bool
+) -> tuple[int, dict[str, object]]:
+    width, gated = max(16, triton.next_power_of_2(inputs)), activation is not None
     rows, columns, options = 64, min(128, width), {"num_warps": 4, "num_stages": 5}
     if is_one:  # 64 weights for each thread
         rows = max((8192 if width <= 2048 else 16384) // width, 1 + gated)
         warps = min(16, rows * width // 2048)
         columns, options = min(256 * warps, width), {"num_warps": warps}
     shape = Shape(*map(tl.constexpr, (height // (1 + gated), inputs, gated, adds, rows, columns)))
+    options |= {"ACTIVATION": activation and as_constant(activation)}
     return -(-height // rows), {"S": shape, **options, **overlap.launch_options()}
 
 
 @triton.jit
 def _one_token_product(
-    values, weight, bias, out, gains, EPS: tl.constexpr, S: tl.constexpr, OVERLAPPED: tl.constexpr
-):
+    values, weight, bias, out, gains,
+    EPS: tl.constexpr, S: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAPPED: tl.constexpr,
+):  # fmt: skip
     """A program holds all of its weights in registers."""
     STEPS: tl.constexpr = (S.INPUTS + S.COLUMNS - 1) // S.COLUMNS
     overlap.let_next_kernel_start(OVERLAPPED)
@@ -96,13 +102,13 @@ def _one_token_product(
     totals = tl.sum(sums, 1)[None, :]
     if gains is not None:
         totals *= tl.rsqrt(tl.sum(squares, 1) / S.INPUTS + EPS)[:, None]
-    _finish(totals, rows, bias, earlier, S)
+    _finish(totals, rows, bias, earlier, S, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _few_tokens_product(
     values, weight, bias, out, num_tokens,
-    S: tl.constexpr, TOKENS: tl.constexpr, OVERLAPPED: tl.constexpr,
+    S: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
     """A program streams its rows through the tensor cores."""
     overlap.let_next_kernel_start(OVERLAPPED)
@@ -117,7 +123,7 @@ def _few_tokens_product(
         x = _load_columns(values + tokens * S.INPUTS, first + columns, S, "")
         tile = _load_columns(starts, first + columns, S, "evict_first")
         totals = tl.dot(tile, x.T, totals)
-    _finish(totals.T, rows, bias, earlier, S)
+    _finish(totals.T, rows, bias, earlier, S, ACTIVATION)
 
 
 @triton.jit
@@ -148,12 +154,12 @@ def _earlier_outputs(out, num_tokens, TOKENS: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
-def _finish(totals, rows, bias, earlier, S: tl.constexpr):
+def _finish(totals, rows, bias, earlier, S: tl.constexpr, ACTIVATION: tl.constexpr):
     """Stores `totals` [token, row]."""
     at, real, addends = earlier
     if bias is not None:
         totals += tl.load(bias + rows)[None, :].to(tl.float32)
     if S.GATED:
         gate, up = totals.reshape(totals.shape[0], S.ROWS // 2, 2).split()
-        totals = swiglu(gate, up)
+        totals = activated(gate, up, ACTIVATION)
     tl.store(at, totals + addends, real)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from fmha_serve.core import overlap
+from fmha_serve.models.feed_forward_spec import Activation
+from fmha_serve.models.kernels.activation import activated, as_constant
 from fmha_serve.models.rotate_kernel import rotate_and_write as rotate_and_write
 
 _CHANNELS_PER_PROGRAM = 2048
@@ -29,12 +31,9 @@ def _rms_norm(
 
 
 @triton.jit
-def swiglu(gate, up):
-    return gate * tl.sigmoid(gate) * up
-
-
-@triton.jit
-def _silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAPPED: tl.constexpr):
+def _activate(
+    gate_up, out, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAPPED: tl.constexpr
+):
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     overlap.let_next_kernel_start(OVERLAPPED)
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
@@ -43,7 +42,7 @@ def _silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLA
     at = gate_up + token * (2 * WIDTH) + channels
     overlap.wait_for_earlier_kernels(OVERLAPPED)
     gate, up = tl.load(at, live, 0.0).to(tl.float32), tl.load(at + WIDTH, live, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + channels, swiglu(gate, up), live)
+    tl.store(out + token * WIDTH + channels, activated(gate, up, ACTIVATION), live)
 
 
 def rms_norm(values: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -56,9 +55,11 @@ def rms_norm(values: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Te
     return out
 
 
-def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
+def activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
     num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, width)
     grid = (num_tokens * -(-width // _CHANNELS_PER_PROGRAM),)
-    _silu_and_mul[grid](gate_up, out, width, _CHANNELS_PER_PROGRAM, **overlap.launch_options())
+    _activate[grid](
+        gate_up, out, as_constant(activation), width, _CHANNELS_PER_PROGRAM, **overlap.launch_options()
+    )
     return out

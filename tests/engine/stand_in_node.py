@@ -21,6 +21,7 @@ from fmha_serve.engine import deployment, engine, kernel_setup, startup
 from fmha_serve.engine.runner import Runner
 from fmha_serve.kvcache.write_kernel import write_kv_fused
 from fmha_serve.models import decoder, linear, triton_ops
+from fmha_serve.models.feed_forward_spec import SWIGLU
 from fmha_serve.models.weights import RandomWeights
 from fmha_serve.selector import attention
 from fmha_serve.server import cli
@@ -73,7 +74,7 @@ def generate(words):
 
 
 def new_triton_kernel():
-    triton_ops.silu_and_mul(torch.zeros(1, 34))
+    triton_ops.activate(torch.zeros(1, 34), SWIGLU)
 
 
 def die_while_publishing():

@@ -166,9 +166,9 @@ def test_a_folder_warmed_without_the_tokenizer_holds_the_grammars_kernel(warmed)
 
 
 def test_a_damaged_kernel_counts_as_missing(node, kernels):
-    (cubin,) = kernels.glob("triton/*/_silu_and_mul.cubin")
+    (cubin,) = kernels.glob("triton/*/_activate.cubin")
     cubin.write_bytes(cubin.read_bytes()[:100])
-    assert "lacks the Triton kernel _silu_and_mul" in output_of(node.generate("--kernel_dir", kernels), 2)
+    assert "lacks the Triton kernel _activate" in output_of(node.generate("--kernel_dir", kernels), 2)
 
 
 def test_a_folder_for_another_gpu_or_version_is_refused(node, kernels):
@@ -185,7 +185,7 @@ def test_a_folder_for_another_gpu_or_version_is_refused(node, kernels):
 
 def test_a_kernel_after_ready_is_a_fault_and_is_not_built_beside_a_folder(node, kernels):
     log = output_of(node.generate("--kernel_dir", kernels, STAND_IN_AFTER_READY="new_triton_kernel"), 2)
-    assert "ERROR Fault: the Triton kernel _silu_and_mul was first needed after start-up" in log
+    assert "ERROR Fault: the Triton kernel _activate was first needed after start-up" in log
     assert "Building the " not in log
 
 
@@ -194,7 +194,7 @@ def test_without_a_folder_servers_share_a_cache_and_report_a_late_kernel(node):
         plain = pool.submit(node.generate)
         late = pool.submit(node.generate, STAND_IN_AFTER_READY="new_triton_kernel")
     assert "Fault:" not in output_of(plain.result())
-    assert "ERROR Fault: the Triton kernel _silu_and_mul" in output_of(late.result())
+    assert "ERROR Fault: the Triton kernel _activate" in output_of(late.result())
     node.lose_compilers()
     assert_generated_without_building(node.generate())
 

@@ -16,6 +16,8 @@ from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import decoder, linear, torch_ops, triton_ops
+from fmha_serve.models.activation import activate
+from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, Situ
 from fmha_serve.models.head_transform import HeadTransform
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
@@ -88,9 +90,10 @@ def test_rotate_and_write(dtype, kv_dtype, query_heads, kv_heads, head_dim, norm
 
 @each_dtype
 @pytest.mark.parametrize("width", [96, 1536])
-def test_silu_and_mul(dtype, width):
+@pytest.mark.parametrize("activation", [SWIGLU, ClampedSwiGlu(), Situ()])
+def test_activate(dtype, width, activation):
     gate_up = randn(3, 2 * width, dtype=dtype) * 4
-    assert_close(triton_ops.silu_and_mul(gate_up), torch_ops.silu_and_mul(gate_up.float()))
+    assert_close(triton_ops.activate(gate_up, activation), activate(gate_up.float(), activation))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, every engine test runs the decoder on these kernels")
@@ -113,6 +116,7 @@ from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import triton_ops as ops
+from fmha_serve.models.feed_forward_spec import Situ
 from fmha_serve.models.head_transform import HeadTransform
 from tests.backends.compile_only import compile_without_running
 
@@ -120,7 +124,7 @@ built = []
 compile_without_running(int(sys.argv[1]), built.append)
 rows = torch.zeros(2, 4096, dtype=torch.bfloat16)
 ops.rms_norm(rows, rows[0], 1e-6)
-ops.silu_and_mul(rows)
+ops.activate(rows, Situ())
 for dim, kv_dtype in [(128, Dtype.BF16), (80, Dtype.NVFP4)]:
     pages = allocate_pools({0: PoolLayout(2, dim, 16, kv_dtype)}, 1, CPU, {})[0]
     transform = HeadTransform(*torch.zeros(2, 6, dim)) if kv_dtype.is_quantized else None
