@@ -2,8 +2,9 @@
 
 Keys lose a constant vector, which moves all logits of a row alike. Keys and values then trade magnitude,
 channel by channel, with what they are multiplied by, and are rotated. The cache and the attention
-libraries see ordinary keys and values. FP8 weights would have to be rounded again to take the values'
-transform, so with them the values are only brought into the cache's range, through the weights' scales.
+libraries see ordinary keys and values. Quantized weights would have to be rounded again to take the values'
+transform, so with them the values are only brought into the cache's range, through its scale.
+Latent and recurrent layers are left as they are.
 
 The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
 model's outlier channels are much the same for any input.
@@ -14,23 +15,16 @@ from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from torch.nn.attention import sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from fmha_serve.backends.sdpa.kernel import BACKENDS
-from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.codecs import E4M3_MAX
-from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.manager import CachedLayer
-from fmha_serve.kvcache.pools import LayerPages, PagedTensor
-from fmha_serve.kvcache.write import Destination
-from fmha_serve.models import torch_ops
+from fmha_serve.models import one_prompt, torch_ops
 from fmha_serve.models.decoder import Decoder
-from fmha_serve.models.fp8 import Fp8Linear
 from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
-from fmha_serve.models.linear import Linear, PlainLinear
-from fmha_serve.models.model_config import ModelConfig
-from fmha_serve.models.parts import Attention
+from fmha_serve.models.linear import PlainLinear
+from fmha_serve.models.one_prompt import KINDS_WITH_KV_HEADS
+from fmha_serve.models.one_prompt import OnePrompt as OnePrompt
+from fmha_serve.models.parts import Attention, Mixer
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.self_attention import SelfAttention
 
@@ -52,17 +46,14 @@ POWER_FLOOR = 1e-3
 
 class AttendingLayer(Protocol):
     @property
-    def attention(self) -> SelfAttention: ...
+    def attention(self) -> Mixer: ...
 
 
-class Model(Protocol):
+class Model(one_prompt.Model, Protocol):
     """A decoder, or a drafter that is made of the same parts."""
 
-    config: ModelConfig
     device: torch.device
-    first_layer: int
     rotary: Rotary
-    embedding: torch.Tensor
 
     @property
     def layers(self) -> Sequence[AttendingLayer]: ...
@@ -81,88 +72,57 @@ def calibrate(
 
     A model that needs more than tokens, positions and attention to run gives its own `forward`.
     """
-    quantized = {layer.index: layer.spec for layer in layers if layer.kv_dtype.is_quantized}
+    quantized = {
+        layer.index: layer.spec
+        for layer in layers
+        if layer.kv_dtype.is_quantized and layer.spec.kind in KINDS_WITH_KV_HEADS
+    }
     if not quantized:
         return model
     positions = torch.arange(NUM_TOKENS, device=model.device)
-    turns = _turns_over_context(model, positions)
+    turns = model.rotary.turns(spread_positions(model.config.context_length, model.device) - positions)
+    turns /= turns[0, 0].real.item()  # the first does not turn, so that is YaRN's gain, which the heads have
     fitted = []
 
-    def attend(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def observe(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         if index in quantized:
             attention = model.layers[index - model.first_layer].attention
-            heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns)
-            transform = _fit_keys(attention, heads, key.shape[1], quantized[index].has_sinks)
+            assert isinstance(attention, SelfAttention)
+            heads, kv_heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns), key.shape[1]
+            peak = _peak(attention, heads[:, -kv_heads:], 0)
+            # A learned sink's logit would not move with the others.
+            transform = fit_keys(heads, kv_heads, centres=not quantized[index].has_sinks, peak=peak)
             fitted.append((attention, transform, _fit_values(attention, value.float())))
-        return _attend_causally(index, query, key, value)
 
-    # Low ids are drawn more often, since vocabularies list their common tokens first.
-    tokens = model.config.vocab_size ** np.random.default_rng(0).random(NUM_TOKENS) - 1
     run = forward or cast(Decoder, model).forward
-    run(torch.from_numpy(tokens).long().to(model.device), positions, OnePrompt(model, NUM_TOKENS, attend))
+    run(
+        sample_tokens(model.config.vocab_size, model.device), positions, OnePrompt(model, NUM_TOKENS, observe)
+    )
     for attention, transform, value_gain in fitted:
         attention.transform = transform
         if _can_transform_values(attention):
             _transform_values(attention, value_gain)
         else:
-            config = model.config
-            _scale_outputs(attention.qkv, value_gain, -config.num_key_value_heads * config.head_dim)
-            _scale_outputs(attention.output, 1 / value_gain)
+            key_scale, value_scale = attention.kv_scales or (1.0, 1.0)
+            attention.kv_scales = key_scale, value_scale / float(value_gain)
     return model
 
 
-def _attend_causally(layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-    with sdpa_kernel(BACKENDS):
-        mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-    return mixed[0].transpose(0, 1).contiguous()
+def sample_tokens(vocab_size: int, device: torch.device) -> torch.Tensor:
+    """Low ids are drawn more often, since vocabularies list their common tokens first."""
+    return torch.from_numpy(vocab_size ** np.random.default_rng(0).random(NUM_TOKENS) - 1).long().to(device)
 
 
-class OnePrompt:
-    """A decoder's attention for one whole prompt, as a function of each layer's queries, keys and values."""
-
-    def __init__(
-        self, model: Model, num_tokens: int, attend: Callable[..., torch.Tensor] = _attend_causally
-    ) -> None:
-        config, dtype = model.config, model.embedding.dtype
-        kv_dtype = next(name for name, each in TORCH_DTYPES.items() if each == dtype)
-        layout = PoolLayout(config.num_key_value_heads, config.head_dim, num_tokens, kv_dtype)
-        self._page = model.embedding.new_empty(2, 1, layout.num_kv_heads, num_tokens, layout.head_dim)
-        pages = LayerPages(layout, *map(PagedTensor, self._page))
-        self._destination = Destination(pages, torch.arange(num_tokens, device=model.device))
-        self._attend = attend
-
-    def destination(self, layer: int) -> Destination:
-        return self._destination
-
-    def read(self, layer: int, query: torch.Tensor) -> torch.Tensor:
-        return self._attend(layer, query, *self._page[:, 0].transpose(1, 2).clone())
-
-
-def _turns_over_context(model: Model, positions: torch.Tensor) -> torch.Tensor:
-    """The further RoPE turns that spread these positions over the context, most of them early in it.
+def spread_positions(context_length: int, device: torch.device) -> torch.Tensor:
+    """Positions for those tokens all over the context, most of them early in it.
 
     A channel that turns slowly would otherwise pass for a constant one.
     """
-    spread = model.config.context_length * (positions / len(positions)) ** 4
-    turns = model.rotary.turns(spread - positions)
-    # The first position does not turn, so that is YaRN's gain, which the heads already have.
-    return turns / turns[0, 0].real
+    return context_length * (torch.arange(NUM_TOKENS, device=device) / NUM_TOKENS) ** 4
 
 
 def _can_transform_values(attention: SelfAttention) -> bool:
     return isinstance(attention.qkv, PlainLinear) and isinstance(attention.output, PlainLinear)
-
-
-def _scale_outputs(linear: Linear, factor: torch.Tensor, first: int | None = None) -> None:
-    """Scales the outputs from `first` on. Without `first`, it is as if all inputs were: the bias stays."""
-    assert isinstance(linear, PlainLinear | Fp8Linear)
-    if isinstance(linear, Fp8Linear):
-        linear.scales.values[(first or 0) // linear.scales.rows_per_scale :] *= factor
-    else:
-        linear.weight[first:] *= factor
-    if first is not None and linear.bias is not None:
-        linear.bias[first:] *= factor
 
 
 def _transform_values(attention: SelfAttention, gain: torch.Tensor) -> None:
@@ -187,17 +147,19 @@ def _value_readers(attention: SelfAttention, kv_heads: int, dim: int) -> torch.T
     return readers
 
 
-def _fit_keys(attention: SelfAttention, heads: torch.Tensor, kv_heads: int, has_sinks: bool) -> HeadTransform:
+def fit_keys(
+    heads: torch.Tensor, kv_heads: int, *, centres: bool, peak: torch.Tensor | float = STORED_PEAK
+) -> HeadTransform:
+    """`heads` is FP32 [token, queries | keys, dim]. `centres` needs a softmax that a shift leaves alone."""
     queries, keys = heads[:, :-kv_heads].unflatten(1, (kv_heads, -1)), heads[:, -kv_heads:]
 
     def mean(rows: torch.Tensor) -> torch.Tensor:
         return rows[1:].mean(0).lerp(rows[0], FIRST_KEY_SHARE)
 
-    # A learned sink's logit would not move with the others.
-    centre = torch.zeros_like(keys[0]) if has_sinks else mean(keys).nan_to_num(0, 0, 0)
+    centre = mean(keys).nan_to_num(0, 0, 0) if centres else torch.zeros_like(keys[0])
     centred = keys - centre
     gain = _balance(mean(centred.square()), queries)
-    gain = _fit_range(gain, centred, _peak(attention, keys, 0))
+    gain = _fit_range(gain, centred, peak)
     query_gain = inverse_gain(gain)[:, None].expand_as(queries[0]).flatten(0, 1)
     return HeadTransform(torch.cat([torch.zeros_like(query_gain), centre]), torch.cat([query_gain, gain]))
 

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.models import torch_ops
-from fmha_serve.models.activation import activate
 from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
 from fmha_serve.models.matrix import Matrix, WeightFormat
 from fmha_serve.models.weights import Weights
@@ -48,7 +47,8 @@ class Linear(ABC):
 
     def gated(self, values: torch.Tensor, norm: Norm | None, activation: Activation = SWIGLU) -> torch.Tensor:
         """The outputs of `normed` are the gates and then the ups."""
-        return activate(self.normed(values, norm), activation)
+        gated: torch.Tensor = ops_for(values.device).activate(self.normed(values, norm), activation)
+        return gated
 
     def add_to(self, residual: torch.Tensor, values: torch.Tensor) -> None:
         residual += self(values)

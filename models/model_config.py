@@ -50,6 +50,9 @@ class Rope(Section):
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt
 
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+    """The share of a head that turns, in the families that heed it."""
+
     # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -124,6 +127,9 @@ class ModelConfig(Section):
     norm_offset: ClassVar[float] = 0.0
     """Every norm multiplies by this plus its stored weight."""
 
+    activations: ClassVar[tuple[str, ...]] = ("silu",)
+    """The values of `hidden_act` that stand for what `feed_forward` describes."""
+
     required_page_size: ClassVar[int | None] = None
     missing_support: ClassVar[str | None] = None
     """What the engine lacks to serve the family, which `check` describes all the same."""
@@ -173,6 +179,8 @@ class ModelConfig(Section):
             )
         if self.head_dim % 2:
             raise ValueError(f"the head size ({self.head_dim}) is odd, and RoPE turns channels in pairs")
+        if self.rotary_dim % 2:
+            raise ValueError(f"RoPE turns channels in pairs, so it cannot turn {self.rotary_dim} of them")
         return self
 
     @property
@@ -224,7 +232,7 @@ class ModelConfig(Section):
         features = []
         if self.missing_support:
             features.append(f"{self.architecture} ({self.missing_support})")
-        elif self.hidden_act != "silu":
+        elif self.hidden_act not in self.activations:
             features.append(f"the activation {self.hidden_act!r}")
         if self.rope.rope_type not in SERVED_ROPE_TYPES:
             features.append(f"RoPE scaling of type {self.rope.rope_type!r}")

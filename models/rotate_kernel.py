@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fmha_serve.core import overlap
-from fmha_serve.kvcache.write import Destination
+from fmha_serve.kvcache.write import Destination, value_heads
 from fmha_serve.kvcache.write_kernel import (
     HEADS_PER_PROGRAM,
     indices,
@@ -33,8 +33,8 @@ def rotate_and_write(
     pages, slots = destination
     num_tokens, all_heads, head_dim = heads.shape
     kv_heads = pages.layout.num_kv_heads
-    query_heads = all_heads - 2 * kv_heads
-    blocks = -(-query_heads // HEADS_PER_PROGRAM) + 2 * -(-kv_heads // HEADS_PER_PROGRAM)
+    counts = all_heads - kv_heads - value_heads(pages.layout), kv_heads, value_heads(pages.layout)
+    blocks = sum(-(-count // HEADS_PER_PROGRAM) for count in counts)
     _rotate_and_write[(num_tokens * blocks,)](
         heads,
         torch.view_as_real(turns),
@@ -47,7 +47,9 @@ def rotate_and_write(
         1 / pages.keys.scale,
         1 / pages.values.scale,
         F=page_format(pages.layout),
-        QUERY_HEADS=query_heads,
+        QUERY_HEADS=counts[0],
+        VALUE_HEADS=counts[2],
+        PAIRS=turns.shape[1],
         EPS=eps,
         MIX_STAGES=mixed_pairs(head_dim).bit_length() - 1,
         num_warps=warps_for(pages.layout),
@@ -58,16 +60,17 @@ def rotate_and_write(
 @gluon.jit
 def _rotate_and_write(
     heads, turns, norm_weights, centre, gain, key_pool, value_pool, slots, key_factor, value_factor,
-    F: gl.constexpr, QUERY_HEADS: gl.constexpr, EPS: gl.constexpr, MIX_STAGES: gl.constexpr,
-    OVERLAPPED: gl.constexpr,
+    F: gl.constexpr, QUERY_HEADS: gl.constexpr, VALUE_HEADS: gl.constexpr, PAIRS: gl.constexpr,
+    EPS: gl.constexpr, MIX_STAGES: gl.constexpr, OVERLAPPED: gl.constexpr,
 ):  # fmt: skip
     """A program takes some of one token's query heads, key heads or value heads."""
     QUERY_BLOCKS: gl.constexpr = (QUERY_HEADS + _ROWS - 1) // _ROWS
     KV_BLOCKS: gl.constexpr = (F.KV_HEADS + _ROWS - 1) // _ROWS
+    BLOCKS: gl.constexpr = QUERY_BLOCKS + KV_BLOCKS + (VALUE_HEADS + _ROWS - 1) // _ROWS
     overlap.let_next_kernel_start(OVERLAPPED)
-    token = (gl.program_id(0) // (QUERY_BLOCKS + 2 * KV_BLOCKS)).to(gl.int64)
-    block = gl.program_id(0) % (QUERY_BLOCKS + 2 * KV_BLOCKS)
-    heads += token * ((QUERY_HEADS + 2 * F.KV_HEADS) * F.HEAD_DIM)
+    token = (gl.program_id(0) // BLOCKS).to(gl.int64)
+    block = gl.program_id(0) % BLOCKS
+    heads += token * ((QUERY_HEADS + F.KV_HEADS + VALUE_HEADS) * F.HEAD_DIM)
     slot = gl.load(slots + token)
     if block >= QUERY_BLOCKS + KV_BLOCKS:
         first = (block - QUERY_BLOCKS - KV_BLOCKS) * _ROWS
@@ -84,11 +87,21 @@ def _rotate_and_write(
         centres, gains = _halves(centre, at, live, F), _halves(gain, at, live, F)
         overlap.wait_for_earlier_kernels(OVERLAPPED)
         low, high = _halves(heads, at, live, F)
-        cos, sin = _cos_and_sin(turns + token * F.HEAD_DIM, pair, F)
+        turns += token * (2 * PAIRS)
+        cos, sin = _cos_and_sin(turns, pair % PAIRS, pair < 2 * PAIRS)
+        scale = 1.0
         if norm_weights is not None:
             scale = gl.rsqrt(gl.sum(low * low + high * high, 1) / F.HEAD_DIM + EPS)[:, None]
             low, high = low * scale * norms[0], high * scale * norms[1]
-        low, high = low * cos - high * sin, high * cos + low * sin
+        if 2 * PAIRS == F.HEAD_DIM:
+            low, high = low * cos - high * sin, high * cos + low * sin
+        else:
+            source = (heads, (first + rows) * F.HEAD_DIM, live, scale)
+            low = _turn_first_channels(low, pair, (cos, sin), source, norm_weights, PAIRS)
+            if 2 * PAIRS > F.HEAD_DIM // 2:
+                upper = pair + F.HEAD_DIM // 2
+                turn = _cos_and_sin(turns, upper % PAIRS, upper < 2 * PAIRS)
+                high = _turn_first_channels(high, upper, turn, source, norm_weights, PAIRS)
         if gain is not None:
             low, high = (low - centres[0]) * gains[0], (high - centres[1]) * gains[1]
             low, high = low + high, low - high
@@ -106,7 +119,7 @@ def _rotate_and_write(
 
 @gluon.jit
 def _halves(table, at, live, F: gl.constexpr):
-    """The channels that RoPE pairs, from a table that may be absent."""
+    """The two halves of each head, from a table that may be absent."""
     if table is None:
         return 0.0, 0.0
     else:
@@ -115,11 +128,25 @@ def _halves(table, at, live, F: gl.constexpr):
 
 
 @gluon.jit
-def _cos_and_sin(turns, pair, F: gl.constexpr):
-    both = gl.load(turns.to(gl.pointer_type(gl.int64)) + pair, pair < F.HEAD_DIM // 2, 0)
+def _cos_and_sin(turns, pair, live):
+    both = gl.load(turns.to(gl.pointer_type(gl.int64)) + pair, live, 0)
     return both.to(gl.int32).to(gl.float32, bitcast=True), (both >> 32).to(gl.int32).to(
         gl.float32, bitcast=True
     )
+
+
+@gluon.jit
+def _turn_first_channels(x, channel, turn, source, norm_weights, PAIRS: gl.constexpr):
+    """RoPE of part of a head. A channel's partner is then another thread's, so it is loaded and normed again.
+
+    One warp holds a whole head, so those loads precede the stores over them.
+    """
+    heads, head, live, scale = source
+    at, is_turned = head + (channel + PAIRS) % (2 * PAIRS), live & (channel < 2 * PAIRS)
+    partner = gl.load(heads + at, is_turned, 0.0).to(gl.float32) * scale
+    if norm_weights is not None:
+        partner *= gl.load(norm_weights + at, is_turned, 0.0).to(gl.float32)
+    return gl.where(is_turned, x * turn[0] + gl.where(channel < PAIRS, -partner, partner) * turn[1], x)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from fmha_serve.core.case import LayerSpec
 from fmha_serve.models.head_transform import HeadTransform
 from fmha_serve.models.linear import Norm, load_linear, ops_for
 from fmha_serve.models.model_config import ModelConfig
-from fmha_serve.models.parts import Attention
+from fmha_serve.models.parts import Attention, read_norm_weight
 from fmha_serve.models.weights import Weights
 
 
@@ -31,8 +31,11 @@ class SelfAttention:
         )
         self._head_norms = None
         if config.qk_norm:
-            query_norm, key_norm = (weights.read(f"{name}.{part}_norm.weight", dim) for part in "qk")
+            query_norm, key_norm = (
+                read_norm_weight(config, weights, f"{name}.{part}_norm", dim) for part in "qk"
+            )
             self._head_norms = torch.stack([query_norm] * heads + [key_norm] * kv_heads)
+        self._sinks = weights.read(f"{name}.sinks", heads, dtype=torch.float32) if spec.has_sinks else None
         self.kv_scales = weights.kv_scales(name)
         self.transform: HeadTransform | None = None
         """Of the queries and keys. It must leave the attention weights as they are."""
@@ -40,7 +43,14 @@ class SelfAttention:
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
+        queries = self.project(values, norm, turns, attention)
+        return attention.read(self._index, queries, self._sinks).flatten(1)
+
+    def project(
+        self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        """Caches the keys and values, and gives the queries as [token, head, dim]."""
         heads = self.qkv.normed(values, norm).view(len(values), -1, self._head_dim)
         destination = attention.destination(self._index)
         self._ops.rotate_and_write(heads, turns, self._head_norms, self._eps, self.transform, destination)
-        return attention.read(self._index, heads[:, : self._num_heads]).flatten(1)
+        return heads[:, : self._num_heads]

@@ -96,6 +96,7 @@ class Checkpoint(Weights):
     ) -> None:
         super().__init__(dtype, device)
         self._files = TensorFiles(files, device, on_read)
+        self.folder = self._files.folder
 
     def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
         if f"{name}_blocks" in self:

@@ -11,7 +11,7 @@ from fmha_serve.core.routes import Route
 from fmha_serve.selector.chain import VARIABLE, Chain
 from fmha_serve.selector.defaults import default_order
 from fmha_serve.selector.profile import Profile
-from fmha_serve.selector.rules import required_instead, rule_refusals
+from fmha_serve.selector.rules import pinned_library, required_instead, rule_refusals
 
 Cases = Mapping[AttentionCase, Sequence[int]]
 
@@ -37,7 +37,7 @@ class TunedRoute(Route):
 
 def fixed_library(case: AttentionCase) -> str | None:
     """The library that the model or a rule gives the case to. No profile has a say there."""
-    return case.layer.pinned_library or required_instead(None, case)
+    return pinned_library(case) or required_instead(None, case)
 
 
 def resolve_cases(
@@ -73,7 +73,7 @@ def _resolve_case(
     tuned_order: tuple[str, ...],
     orders_left: Sequence[ScaleOrder],
 ) -> Route | Unrouted:
-    pinned = case.layer.pinned_library
+    pinned = pinned_library(case)
     order = (pinned,) if pinned else chain.order(tuned_order or default_order(case))
     passed_over: dict[str, tuple[str, ...]] = {}
     for name in order:

@@ -1,4 +1,4 @@
-"""Deployment rules that hold for one architecture, whatever the libraries themselves could do."""
+"""Deployment rules that hold for an architecture or a model, whatever the libraries themselves could do."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,6 +11,12 @@ from fmha_serve.core.errors import SetupError
 
 MINIMAX_M3_MSA = "minimax_m3_msa"
 """The trait of a MiniMax-M3 deployment with `sparse_attention_config.implementation: msa`."""
+
+HYBRID_CACHE = "hybrid_cache"
+"""The trait of a model whose sparse layers alone take an NVFP4 cache. Its other layers then use FP8."""
+
+PINNING_SMS = (100, 103, 107)
+"""Where a layer keeps to its `pinned_library`, as in TensorRT-LLM. Elsewhere the chain has faster ones."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,11 @@ class DtypeDowngrade:
     asked: Dtype
     given: Dtype
     exempt_trait: str
-    exempt_kind: LayerKind
-    """With that trait, layers of this kind keep their dtype. The others change without a warning."""
 
 
 EXTRA_PAGE_SIZES = (ExtraPageSizes(107, [128], "flashinfer_trtllm_gen", unaffected=["sdpa"]),)
 
-DTYPE_DOWNGRADES = (DtypeDowngrade(107, Dtype.NVFP4, Dtype.FP8, MINIMAX_M3_MSA, LayerKind.SPARSE),)
+DTYPE_DOWNGRADES = (DtypeDowngrade(107, Dtype.NVFP4, Dtype.FP8, exempt_trait=MINIMAX_M3_MSA),)
 
 OLDEST_TRITON = {107: (3, 9)}
 """Every cache write is a Triton kernel, and older versions abort in LLVM or ptxas for this architecture."""
@@ -59,12 +63,16 @@ def effective_kv_dtype(
     layer: LayerSpec, asked: Dtype, device: Device, traits: Collection[str]
 ) -> tuple[Dtype, list[str]]:
     for rule in DTYPE_DOWNGRADES:
-        if (rule.sm, rule.asked) != (device.sm, asked.of_values):
-            continue
-        if rule.exempt_trait in traits:
-            return (asked if layer.kind is rule.exempt_kind else rule.given), []
-        return rule.given, [f"An {asked} KV cache is not supported on {device}: using {rule.given} instead."]
+        if (rule.sm, rule.asked) == (device.sm, asked.of_values) and rule.exempt_trait not in traits:
+            warning = f"An {asked} KV cache is not supported on {device}: using {rule.given} instead."
+            return rule.given, [warning]
+    if HYBRID_CACHE in traits and asked.of_values is Dtype.NVFP4 and layer.kind is not LayerKind.SPARSE:
+        return Dtype.FP8, []
     return asked, []
+
+
+def pinned_library(case: AttentionCase) -> str | None:
+    return case.layer.pinned_library if case.device.sm in PINNING_SMS else None
 
 
 def rule_refusals(library: str, case: AttentionCase) -> Iterator[Refusal]:

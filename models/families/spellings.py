@@ -50,6 +50,7 @@ def completed(keys: Tree, generation: Tree, modelopt: Tree) -> Tree:
     keys = _without_unset(keys)
     rope = {
         "rope_theta": keys.get("rope_theta"),
+        "partial_rotary_factor": keys.get("partial_rotary_factor"),
         "original_max_position_embeddings": keys.get("max_position_embeddings"),
     }
     return keys | {

@@ -1,7 +1,5 @@
 """The transforms against exact attention, on the GPU's kernels where there is one."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,32 +11,24 @@ from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.weights import Checkpoint, RandomWeights
 from tests.engine.driving import random_prompts
+from tests.models.expert_models import save_gpt_oss, save_m3
 from tests.models.tiny_models import save_tiny_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load(folder, *kv_dtypes, weights=None, sizes=None, **spec):
+def load(folder, *kv_dtypes, weights=None, sizes=None):
     config = read_model_config(str(folder), None, sizes or {})
     weights = weights or Checkpoint([folder / "model.safetensors"], torch.float32, DEVICE)
-    layers = [CachedLayer(i, replace(config.layers()[i], **spec), dtype) for i, dtype in enumerate(kv_dtypes)]
+    layers = [CachedLayer(i, config.layers()[i], dtype) for i, dtype in enumerate(kv_dtypes)]
     return calibrate(Decoder(config, weights), layers)
 
 
-def run(model, sink=-torch.inf):
+def run(model, length=60):
     """The final hidden states, and each layer's keys and values."""
-    cached = []
-
-    def attend(index, query, key, value):
-        cached.append((key, value))
-        key, value = (each.repeat_interleave(2, dim=1) for each in (key, value))
-        logits = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
-        logits = logits + torch.full_like(logits, -torch.inf).triu(1)
-        weights = torch.nn.functional.pad(logits, (0, 1), value=sink).softmax(-1)[..., :-1]
-        return torch.einsum("hqk,khd->qhd", weights, value)
-
-    tokens = torch.tensor(random_prompts(60)[0], device=DEVICE)
-    return model.forward(tokens, torch.arange(60, device=DEVICE), OnePrompt(model, 60, attend)), cached
+    cached, tokens = [], torch.tensor(random_prompts(length)[0], device=DEVICE)
+    attention = OnePrompt(model, length, lambda index, query, *both: cached.append(both))
+    return model.forward(tokens, torch.arange(length, device=DEVICE), attention), cached
 
 
 def edit(folder, change):
@@ -68,8 +58,18 @@ def test_random_weights_of_any_head_size_are_unharmed(head_dim, tmp_path):
 
 
 def test_a_learned_sink_keeps_its_share(tmp_path):
-    save_tiny_model("llama-biased-linear", tmp_path)
-    assert_same_output(load(tmp_path, Dtype.FP8, Dtype.FP8, has_sinks=True), load(tmp_path), sink=1.0)
+    save_gpt_oss(tmp_path)
+    assert_same_output(load(tmp_path, Dtype.FP8, Dtype.FP8), load(tmp_path))
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_sparse_layers_are_brought_into_range_and_choose_the_same_blocks(tmp_path, format):
+    save_m3(tmp_path, format)
+    model = load(tmp_path, Dtype.FP8, Dtype.NVFP4, Dtype.NVFP4)
+    assert_same_output(model, load(tmp_path), length=300)
+    for layer, both in enumerate(run(model)[1]):
+        for rows, scale in zip(both, model.kv_scales.get(layer, (1, 1)), strict=True):
+            assert 4 < rows.abs().max() / scale < 32
 
 
 def test_only_quantized_layers_change_and_every_start_agrees(tmp_path):

@@ -136,8 +136,9 @@ def test_a_quantized_cache_gets_values_in_range_and_changes_nothing_else(name, l
     save_fp8_model(tmp_path, name, left_out)
     prefix = "model.layers.0.self_attn.v_proj."
     edit(tmp_path, lambda it: [it[prefix + each].mul_(1e-3) for each in (FORMATS[name][1], "bias")])
-    hidden, cached = run(load(tmp_path, Dtype.NVFP4, Dtype.FP8))
-    assert all(4 < values.abs().max() < 32 for _, values in cached)
+    model = load(tmp_path, Dtype.NVFP4, Dtype.FP8)
+    hidden, cached = run(model)
+    assert all(4 < values.abs().max() / model.kv_scales[i][1] < 32 for i, (_, values) in enumerate(cached))
     assert error(hidden, run(load(tmp_path))[0]) < LOGIT_ERROR
 
 
