@@ -101,7 +101,7 @@ class LayerSpec:
 
     has_sinks: bool = False
     pinned_library: str | None = None
-    """Set where the model itself keeps the layer on one library, whatever the chain says."""
+    """Set where the model itself keeps the layer on one library, on the GPUs that the rules name."""
 
     scale: float | None = None
     """What logits are multiplied by, if that is not the inverse root of `head_dim`."""

@@ -55,7 +55,7 @@ def _tune_cases(deployment: Deployment) -> dict[CaseKey, TunedCase]:
     cases: dict[CaseKey, TunedCase] = {}
     for route in deployment.routes.routes:
         # A pinned layer follows no order, and must not stand in for a draft layer of the same shape.
-        if route.case.layer.pinned_library or (key := CaseKey.of(route.case)) in cases:
+        if pinned_library(route.case) or (key := CaseKey.of(route.case)) in cases:
             continue
         print(f"\n{describe_case(route.case, route.layers)}", flush=True)
         try:
