@@ -71,7 +71,8 @@ class _Pass(NamedTuple):
     max_blocks: int
 
     def schedule(self) -> Schedule:
-        return schedule_blocks(-((self.first_keys - self.end_keys) // self.division.grain), self.division)
+        num_grains = -((self.first_keys - self.end_keys) // self.division.grain)
+        return schedule_blocks(np.maximum(num_grains, 1), self.division)  # with no keys, it still gives zeros
 
 
 def max_parts(own: Division, shared: Division | None, max_tokens: int) -> int:
@@ -106,7 +107,7 @@ class Planner:
         return plan
 
     def _grown(self, batch: Batch, own: Division) -> Plan | None:
-        if self._last is None:
+        if self._last is None or batch.kv_bounds is not None:
             return None
         last, plan, division = self._last
         if plan.growth is None or division is not own or _outline(last, own) != _outline(batch, own):
@@ -159,7 +160,8 @@ def plan_batch(batch: Batch, window: int | None, own: Division, shared: Division
             table, one, schedule, is_split, pages_at + batch.page_starts, batch.graphed
         )
         table[:, 0] += first_row
-        if runs is None and not window and len(one.requests) == batch.num_requests:
+        is_causal = runs is None and not window and batch.kv_bounds is None
+        if is_causal and len(one.requests) == batch.num_requests:
             is_last = schedule.pieces == schedule.pieces_of_block[schedule.blocks] - 1
             growth = _Growth(segments_at + places * SEGMENT_FIELDS, schedule.blocks, is_last)
         launches.append(Launch(num_lists * one.division.programs_per_list, entries_at, segments_at))
@@ -201,6 +203,11 @@ def _own_pass(
         first_keys = np.maximum(first_positions + 1 - window, 0) // division.grain * division.grain
     tokens = np.arange(batch.num_tokens, dtype=np.int32)
     end_keys = first_positions + num_tokens
+    if batch.kv_bounds is not None:
+        # Up to its first position, a block needs no mask. Beyond it, a kernel reads each token's bound.
+        first_tokens = starts_of(num_tokens)[:-1]
+        first_positions = np.minimum.reduceat(batch.kv_bounds, first_tokens) - 1
+        end_keys = np.maximum.reduceat(batch.kv_bounds, first_tokens)
     return _Pass(
         tokens,
         requests,

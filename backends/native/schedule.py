@@ -6,6 +6,7 @@ into equal shares, so one long request among short ones costs just its bytes. A 
 or what lies between two cuts of it. Each program gets a list of segments.
 """
 
+import heapq
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ class Division:
 
     min_grains: int
     segment_cost: int
+    heads_in_bands: bool = False
+    """Work on a few KV heads at a time. With many, no two programs would otherwise read the same keys."""
 
     @property
     def programs_per_list(self) -> int:
@@ -77,8 +80,15 @@ def _deal_whole(num_grains: Ints, division: Division) -> Schedule | None:
     num_lists = division.resident_programs
     ranks, heads = spread(np.full(len(num_grains), division.kv_heads))
     blocks = np.argsort(-num_grains, kind="stable").astype(np.int32)[ranks]
-    laps, seats = np.divmod(np.arange(len(blocks), dtype=np.int32), num_lists)
-    lists = np.where(laps % 2, num_lists - 1 - seats, seats)
+    if division.heads_in_bands:
+        # A band keeps every program busy twice. The last is a full one, so that short blocks end the work.
+        bands = (heads - division.kv_heads) // -(-2 * num_lists // len(num_grains))
+        by_band = np.argsort(bands, kind="stable")
+        blocks, heads = blocks[by_band], heads[by_band]
+        lists = _to_the_least_busy(num_grains[blocks] + division.segment_cost, num_lists)
+    else:
+        laps, seats = np.divmod(np.arange(len(blocks), dtype=np.int32), num_lists)
+        lists = np.where(laps % 2, num_lists - 1 - seats, seats)
     shares = np.bincount(lists, num_grains[blocks] + division.segment_cost)
     if shares.max() > MAX_IMBALANCE * shares.sum() / num_lists + division.min_grains + division.segment_cost:
         return None
@@ -87,6 +97,13 @@ def _deal_whole(num_grains: Ints, division: Division) -> Schedule | None:
     return Schedule(
         blocks, zeros, num_grains[blocks], lists[order], heads[order], zeros, np.ones_like(num_grains)
     )
+
+
+def _to_the_least_busy(costs: Ints, num_lists: int) -> Ints:
+    """The list that takes each cost in turn."""
+    heap = list(range(num_lists))  # a list's share so far * num_lists + its number
+    taken = [heapq.heapreplace(heap, heap[0] + cost * num_lists) % num_lists for cost in costs.tolist()]
+    return np.array(taken, np.int32)
 
 
 def _cut_evenly(num_grains: Ints, division: Division) -> Schedule:

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from fmha_serve.backends import probe
 from fmha_serve.backends.native import Native
-from fmha_serve.backends.native.launcher import _Pass
+from fmha_serve.backends.native.launches import Pass
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
 from fmha_serve.core.device import Device
@@ -40,7 +40,7 @@ def compile_without_running(sm, on_compiled):
         run(self, *args, warmup=True, **options)
     )
     torch.cuda.get_device_properties = lambda: types.SimpleNamespace(multi_processor_count=132)
-    _Pass._fit_to = lambda self, compiled: None
+    Pass._fit_to = lambda self, compiled: None
     probe.write_kv = write_kv_fused
 
 

@@ -97,9 +97,9 @@ def _init_barrier(barrier, count):
         _barriers.notify_all()
 
 
-def _arrive(barrier, count):
+def _arrive(barrier, count, pred=True):
     with _barriers:
-        barrier.data[0] += count << 16
+        barrier.data[0] += count << 16 if pred else 0
         _barriers.notify_all()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fmha_serve.backends.native.launcher import _Pass
+from fmha_serve.backends.native.launches import Pass
 from fmha_serve.backends.registry import libraries, library_for
 from fmha_serve.core.case import AttentionCase, Dtype
 from fmha_serve.core.device import CPU, Device, describe_gpu, detect_device
@@ -48,7 +48,7 @@ def interpret_kernels(monkeypatch):
     # Few enough programs to be quick, and enough that keys are split.
     card = types.SimpleNamespace(multi_processor_count=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    monkeypatch.setattr(_Pass, "_fit_to", lambda self, compiled: None)
+    monkeypatch.setattr(Pass, "_fit_to", lambda self, compiled: None)
 
 
 def platforms():

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import torch
 
-NO_DATA = ("griddepcontrol", "bar.", "exit", "prefetch", ".reg")
+NO_DATA = ("griddepcontrol", "bar.", "exit", "prefetch", "cp.async.bulk.prefetch", ".reg")
 
 
 def _lop3(a, b, c, table):
@@ -28,6 +28,15 @@ def _mul_f16x2(a, b):
         return (a * b).view(np.uint32)
 
 
+def _fma_bf16x2(*words):
+    words = np.broadcast_arrays(*words)
+    a, b, c = (
+        torch.from_numpy(np.array(each).reshape(-1).view(np.int16)).view(torch.bfloat16).float()
+        for each in words
+    )
+    return (a * b + c).bfloat16().view(torch.int16).numpy().view(np.uint32).reshape(words[0].shape)
+
+
 def _cvt_e4m3x2(a):
     as_bytes = torch.from_numpy(np.ascontiguousarray(a.astype(np.uint16)).view(np.uint8))
     return as_bytes.view(torch.float8_e4m3fn).half().numpy().view(np.uint32)
@@ -40,6 +49,7 @@ OPERATIONS = {
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
     "mul.f16x2": _mul_f16x2,
+    "fma.rn.bf16x2": _fma_bf16x2,
     "cvt.rn.f16x2.e4m3x2": _cvt_e4m3x2,
 }
 

@@ -12,16 +12,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from fmha_serve.backends.native.kernels import paging, steps
-from fmha_serve.backends.native.kernels.few_rows_layouts import operand_layout, run_length, shared_layout
-from fmha_serve.backends.native.kernels.paging import along
-from fmha_serve.backends.native.kernels.unpack import (
-    e4m3_pairs,
-    halves,
-    interleave,
-    pick_bytes,
-    unpack_pairs,
-    unpack_rows,
+from fmha_serve.backends.native.kernels.few_rows_layouts import operand_layout, shared_layout
+from fmha_serve.backends.native.kernels.few_rows_operands import (
+    key_operand,
+    key_order,
+    query_layout,
+    value_operand,
+    value_order,
 )
+from fmha_serve.backends.native.kernels.paging import along
 from fmha_serve.core import overlap
 
 
@@ -77,7 +76,7 @@ def attend_few_rows(
             slot = gl.where(slot == STAGES - 1, 0, slot + 1)
 
             k = gl.convert_layout(
-                _key_operand(key_words, key_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
+                key_operand(key_words, key_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
             )
             logits = mma_v2(k.to(q.dtype), q, gl.zeros([WARPS, SHARE, ROWS], gl.float32, MMA))
             logits = steps.cap_logits(logits, logit_scale, G)
@@ -89,7 +88,7 @@ def attend_few_rows(
             weights, decay, peak = steps.softmax_step(logits, gl.max(logits, 1), logit_scale, peak)
             totals = totals * decay[:, None, :] + weights  # summed across lanes only once, at the end
             v = gl.convert_layout(
-                _value_operand(value_words, value_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
+                value_operand(value_words, value_scales, CACHE_DTYPE, G), LEFT, assert_trivial=True
             )
             acc = mma_v2(
                 v.to(q.dtype), gl.convert_layout(weights.to(q.dtype), RIGHT), acc * decay[:, None, :]
@@ -131,58 +130,10 @@ def _read(buffers, slot, PAIRS: gl.constexpr, FOR_VALUES: gl.constexpr):
 def _query_operand(query, query_stride, segment, G: gl.constexpr, ROWS: gl.constexpr):
     """[warp, channel, row], the same for every warp."""
     WARPS: gl.constexpr = gl.num_warps()
-    RUN: gl.constexpr = run_length(G.HEAD_DIM // (2 * G.KEY_PAIRS), False) * 2 * G.KEY_PAIRS
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, RUN], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
+    LAYOUT: gl.constexpr = query_layout(WARPS, G.HEAD_DIM, G.KEY_PAIRS)
     rows = along(1, ROWS, LAYOUT) + gl.zeros([WARPS, 1, 1], gl.int32, LAYOUT)
     q = steps.load_queries(query, query_stride, segment, rows, along(2, G.HEAD_DIM, LAYOUT), G)
-    return _key_order(steps.as_operand(q, G), G).permute(0, 2, 1)
-
-
-@gluon.jit
-def _key_operand(words, scales, dtype: gl.constexpr, G: gl.constexpr):
-    """[warp, token, channel]."""
-    if G.KEY_PAIRS == 4:
-        scales = gl.convert_layout(interleave(scales, scales), words.type.layout, assert_trivial=True)
-    return _key_order(unpack_rows(words, scales, dtype, G.KEY_PAIRS, G.HAS_FP8), G)
-
-
-@gluon.jit
-def _value_operand(words, scales, dtype: gl.constexpr, G: gl.constexpr):
-    """[warp, channel, token]. A pair is one channel of two tokens, so their words are shuffled together."""
-    even, odd = _even_and_odd_tokens(words)
-    if G.VALUE_PAIRS == 2:
-        words = interleave(pick_bytes(even, odd, 0x5140), pick_bytes(even, odd, 0x7362))
-    else:
-        words = interleave(pick_bytes(even, odd, 0x5410), pick_bytes(even, odd, 0x7632))
-    if G.VALUE_PAIRS == 4:
-        even, odd = _even_and_odd_tokens(scales.to(gl.int32))
-        scales, _ = e4m3_pairs(pick_bytes(even, odd, 0x4040), G.HAS_FP8)
-        scales = interleave(scales, scales)
-        scales = gl.convert_layout(interleave(scales, scales), words.type.layout)
-    even, odd = halves(unpack_pairs(words, scales, G.VALUE_PAIRS, G.HAS_FP8), dtype)
-    return interleave(
-        _value_order(even, G, False).permute(0, 2, 1), _value_order(odd, G, False).permute(0, 2, 1)
-    )
-
-
-@gluon.jit
-def _even_and_odd_tokens(tile):
-    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2, tile.shape[2]).permute(0, 1, 3, 2).split()
-
-
-@gluon.jit
-def _key_order(tile, G: gl.constexpr):
-    """Deals lane c's runs of channels (the last axis) to places 2c and 2c + 1 of every 8."""
-    PAIRS: gl.constexpr = run_length(G.HEAD_DIM // (2 * G.KEY_PAIRS), False) * G.KEY_PAIRS
-    return tile.reshape(tile.numel // (8 * PAIRS), 4, PAIRS, 2).permute(0, 2, 1, 3).reshape(tile.shape)
-
-
-@gluon.jit
-def _value_order(tile, G: gl.constexpr, UNDO: gl.constexpr):
-    """Deals lane g's runs of channels (the last axis) to place g of every 8, or gathers them back."""
-    RUN: gl.constexpr = run_length(G.HEAD_DIM // (2 * G.VALUE_PAIRS), True) * 2 * G.VALUE_PAIRS
-    FIRST: gl.constexpr = RUN if UNDO else 8
-    return tile.reshape(tile.numel // (8 * RUN), FIRST, 8 * RUN // FIRST).permute(0, 2, 1).reshape(tile.shape)
+    return key_order(steps.as_operand(q, G), G).permute(0, 2, 1)
 
 
 @gluon.jit
@@ -191,7 +142,7 @@ def _join_warps_and_store(acc, peak, total, out_scale, results, segment, G: gl.c
     # Each thread gets every warp's share of its outputs, and adds them by itself.
     LAYOUT: gl.constexpr = gl.BlockedLayout([WARPS, 1, 4], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
     ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(0, LAYOUT))
-    acc = gl.convert_layout(_value_order(acc.permute(0, 2, 1), G, True), LAYOUT)
+    acc = gl.convert_layout(value_order(acc.permute(0, 2, 1), G, True), LAYOUT)
     peaks = gl.convert_layout(peak, gl.SliceLayout(2, LAYOUT))
     totals = gl.convert_layout(total, gl.SliceLayout(2, LAYOUT))
     peak = gl.max(peaks, 0)

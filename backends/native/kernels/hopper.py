@@ -16,16 +16,30 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fmha_serve.backends.native.kernels import steps
-from fmha_serve.backends.native.kernels.hopper_loader import Ring, load_tiles, ring_slot
+from fmha_serve.backends.native.kernels.hopper_loader import load_tiles, ring_slot
 from fmha_serve.backends.native.kernels.renamed import barrier
-from fmha_serve.backends.native.kernels.unpack import as_pairs, halves, interleave, pair_order
+from fmha_serve.backends.native.kernels.unpack import as_pairs, pair_order
+from fmha_serve.backends.native.kernels.warpgroups import (
+    FIRST_TURN,
+    GROUP_ROWS,
+    RINGS_READY,
+    TILE_LAYOUT,
+    announce_rings,
+    arrive_at,
+    as_operand,
+    by_row,
+    give_back,
+    in_eights,
+    leave,
+    make_ring,
+    softmax_step,
+    start_logits,
+    take,
+    wait_at,
+)
 from fmha_serve.core import overlap
 
-GROUP_ROWS = gl.constexpr(64)
 SLOTS = gl.constexpr(2)
-RINGS_READY, FIRST_TURN = gl.constexpr(12), gl.constexpr(14)
-"""Named barriers, one of each for each group: `bar.sync` must be met at one place in the code. Triton
-numbers its own from 0."""
 
 
 @gluon.jit(do_not_specialize=["entries_at", "segments_at"])
@@ -36,7 +50,10 @@ def attend_on_hopper(
     """STAGES is how many packed tiles the loader keeps in flight."""
     GROUPS: gl.constexpr = ROWS // GROUP_ROWS
     DTYPE: gl.constexpr = query.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
-    rings = (_make_ring(DTYPE, TILE, G), _make_ring(DTYPE, TILE, G))
+    key_tiles = ()  # one buffer for each part of a key, all under the first ring's barriers
+    for part in gl.static_range(len(keys) if G.DENSE else 1):
+        key_tiles += (_tiles(DTYPE, TILE, keys[part].WIDTH if G.DENSE else G.HEAD_DIM),)
+    rings = (make_ring(key_tiles[0]), make_ring(_tiles(DTYPE, TILE, G.HEAD_DIM)), key_tiles)
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     overlap.let_next_kernel_start(G.OVERLAPPED)
     work = (query, results, plan, query_stride, logit_scale, out_scale)
@@ -64,150 +81,129 @@ def attend_on_hopper(
 
 
 @gluon.jit
-def _make_ring(DTYPE: gl.constexpr, TILE: gl.constexpr, G: gl.constexpr):
-    tiles = gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    drained = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    return Ring(tiles, filled, drained)
+def _tiles(DTYPE: gl.constexpr, TILE: gl.constexpr, WIDTH: gl.constexpr):
+    return gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, WIDTH], TILE_LAYOUT)
 
 
 @gluon.jit
 def _load(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr, GROUPS: gl.constexpr):
-    # Triton puts a barrier between these. Before `warp_specialize`, any barrier makes compute-sanitizer
-    # report a race in Triton's dispatch of the groups, so they are set up here and announced.
     for slot in gl.static_range(SLOTS):
         for side in gl.static_range(2):
             # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
             mbarrier.init(rings[side].filled.index(slot), count=128 if G.KEY_PAIRS == 1 else 1)
             mbarrier.init(rings[side].drained.index(slot), count=GROUPS)
-    for group in gl.static_range(GROUPS):
-        _arrive_at(RINGS_READY + group)
-    barrier()
+    announce_rings(GROUPS)
     load_tiles(rings, keys, values, plan, G, STAGES)
-    _leave()
+    leave()
 
 
 @gluon.jit
 def _multiply(rings, work, G: gl.constexpr, GROUP: gl.constexpr, TURNS: gl.constexpr):
-    keys, values = rings
+    keys, values, key_tiles = rings
     query, results, plan, query_stride, logit_scale, out_scale = work
     TILE: gl.constexpr = keys.tiles.shape[1]
     LOGITS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
     ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.HEAD_DIM, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, ACC, 2)
     GLOBAL: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    q = gl.allocate_shared_memory(keys.tiles.dtype, [GROUP_ROWS, G.HEAD_DIM], keys.tiles.layout)
+    DTYPE: gl.constexpr = keys.tiles.dtype
+    q = ()
+    for part in gl.static_range(len(key_tiles)):
+        q += (gl.allocate_shared_memory(DTYPE, [GROUP_ROWS, key_tiles[part].shape[2]], TILE_LAYOUT),)
     no_logits = gl.zeros([GROUP_ROWS, TILE], gl.float32, LOGITS)
     if TURNS and GROUP == 1:
-        _arrive_at(FIRST_TURN + 1 - GROUP)
+        arrive_at(FIRST_TURN + 1 - GROUP)
 
     segment = steps.first_segment(plan, G)
     overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     rows, dims = _indices(GROUP, G.HEAD_DIM, GLOBAL)
-    queries = steps.load_queries(query, query_stride, segment, rows[:, None], dims, G)
-    _wait_at(RINGS_READY + GROUP)
+    queries = _load_queries(query, query_stride, segment, q, GROUP, GLOBAL, G)
+    wait_at(RINGS_READY + GROUP)
     count = 0  # tiles taken from each ring so far
-    logits = warpgroup_mma_wait(0, deps=[_start_segment(queries, q, keys, count, segment, no_logits, G)])
+    logits = warpgroup_mma_wait(0, deps=[_start_segment(queries, q, rings, count, segment, no_logits, G)])
     while segment.num_tokens > 0:
         following = steps.next_segment(plan, segment, G)
-        _give_back(keys, count)
+        give_back(keys, count)
         peak = gl.full([GROUP_ROWS], steps.LOGIT_FLOOR, gl.float32, gl.SliceLayout(1, LOGITS))
         weights, _, peak = _softmax(logits, logit_scale, peak, segment, segment.first_key, GROUP, G)
-        totals = gl.sum(_in_eights(weights), 1)  # summed across lanes only once, at the end
+        totals = gl.sum(in_eights(weights), 1)  # summed across lanes only once, at the end
         TOTALS: gl.constexpr = totals.type.layout
-        pairs = as_pairs(weights.to(q.dtype))
+        pairs = as_pairs(weights.to(DTYPE))
         acc = gl.zeros([GROUP_ROWS, G.HEAD_DIM], gl.float32, ACC)
         _prefetch_queries(query, query_stride, following, GROUP, G)
 
         for start in range(segment.first_key + TILE, segment.end_key, TILE):
-            k = _take(keys, count + 1).permute((1, 0))
+            slot = take(keys, count + 1)
             if TURNS:
-                _wait_at(FIRST_TURN + GROUP)
-            logits = warpgroup_mma(q, k, no_logits, use_acc=False, is_async=True)
-            operand = _as_operand(pairs, q.dtype, WEIGHTS)
-            acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
+                wait_at(FIRST_TURN + GROUP)
+            logits = start_logits(q, key_tiles, slot, no_logits)
+            operand = as_operand(pairs, DTYPE, WEIGHTS)
+            acc = warpgroup_mma(operand, values.tiles.index(take(values, count)), acc, is_async=True)
             if TURNS:
-                _arrive_at(FIRST_TURN + 1 - GROUP)
+                arrive_at(FIRST_TURN + 1 - GROUP)
             logits = warpgroup_mma_wait(1, deps=[logits])
-            _give_back(keys, count + 1)
+            give_back(keys, count + 1)
             weights, decay, peak = _softmax(logits, logit_scale, peak, segment, start, GROUP, G)
-            totals = totals * _by_row(decay, TOTALS) + gl.sum(_in_eights(weights), 1)
-            _take(values, count)  # returns at once, but its branch stops ptxas from hoisting the next wait
+            totals = totals * by_row(decay, TOTALS) + gl.sum(in_eights(weights), 1)
+            take(values, count)  # returns at once, but its branch stops ptxas from hoisting the next wait
             acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
-            _give_back(values, count)
-            acc *= _by_row(decay, ACC)
-            pairs = as_pairs(weights.to(q.dtype))
+            give_back(values, count)
+            acc *= by_row(decay, ACC)
+            pairs = as_pairs(weights.to(DTYPE))
             count += 1
 
-        operand = _as_operand(pairs, q.dtype, WEIGHTS)
-        acc = warpgroup_mma(operand, _take(values, count), acc, is_async=True)
+        operand = as_operand(pairs, DTYPE, WEIGHTS)
+        acc = warpgroup_mma(operand, values.tiles.index(take(values, count)), acc, is_async=True)
         if G.HEAD_DIM <= 128:  # wider ones do not fit the registers beside `acc`
-            queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
+            queries = _load_queries(query, query_stride, following, q, GROUP, GLOBAL, G)
         acc, operand = warpgroup_mma_wait(0, deps=[acc, operand])
-        _give_back(values, count)
+        give_back(values, count)
         count += 1
         outputs = _finish_segment(
-            acc, peak, gl.sum(totals, 1), out_scale, q, results, segment, GROUP, GLOBAL, G
+            acc, peak, gl.sum(totals, 1), out_scale, q[0], results, segment, GROUP, GLOBAL, G
         )
         if G.HEAD_DIM > 128:
-            queries = steps.load_queries(query, query_stride, following, rows[:, None], dims, G)
+            queries = _load_queries(query, query_stride, following, q, GROUP, GLOBAL, G)
         # The stores follow the next segment's fence, which would wait for them, and overlap its product.
-        logits = _start_segment(queries, q, keys, count, following, no_logits, G)
+        logits = _start_segment(queries, q, rings, count, following, no_logits, G)
         steps.store_outputs(outputs, results, _whole_rows(segment, rows, G), dims, G)
         logits = warpgroup_mma_wait(0, deps=[logits])
         segment = following
-    _leave()
+    leave()
 
 
 @gluon.jit
-def _leave():
-    """Nothing follows the groups' work, so each ends by itself. Otherwise they would meet, trade registers
-    again and go through Triton's dispatch once more, only to be told to end."""
-    gl.inline_asm_elementwise("exit;", "=r", [], gl.int32, False, 1)
+def _load_queries(
+    query, query_stride, segment, buffers, GROUP: gl.constexpr, LAYOUT: gl.constexpr, G: gl.constexpr
+):
+    parts, first = (), 0
+    for part in gl.static_range(len(buffers)):
+        rows, dims = _indices(GROUP, buffers[part].shape[1], LAYOUT)
+        parts += (steps.load_queries(query, query_stride, segment, rows[:, None], first + dims, G),)
+        first += dims.shape[1]
+    return parts
 
 
 @gluon.jit
-def _start_segment(queries, buffer, keys, count, segment, no_logits, G: gl.constexpr):
+def _start_segment(queries, buffers, rings, count, segment, no_logits, G: gl.constexpr):
     """Starts the first tile's product. After the last segment there is no tile, and the result is unused."""
-    buffer.store(steps.as_operand(queries, G))
+    keys, _, key_tiles = rings
+    for part in gl.static_range(len(buffers)):
+        buffers[part].store(steps.as_operand(queries[part], G))
     fence_async_shared()
     barrier()
     slot, phase = ring_slot(keys, count)
     mbarrier.wait(keys.filled.index(slot), phase, pred=segment.num_tokens > 0)
-    return warpgroup_mma(
-        buffer, keys.tiles.index(slot).permute((1, 0)), no_logits, use_acc=False, is_async=True
-    )
+    return start_logits(buffers, key_tiles, slot, no_logits)
 
 
 @gluon.jit
 def _prefetch_queries(query, query_stride, segment, GROUP: gl.constexpr, G: gl.constexpr):
-    rows, lines = _indices(GROUP, G.HEAD_DIM // 32, gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0]))
+    LINES: gl.constexpr = (G.HEAD_DIM + G.EXTRA_DIM) // 32
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
+    rows, lines = _indices(GROUP, 8 if LINES > 4 else LINES, LAYOUT)
     pointers, real = steps.find_queries(query, query_stride, segment, rows[:, None], G)
-    overlap.prefetch(gl.where(real, pointers, query) + lines * 32)
-
-
-@gluon.jit
-def _take(ring, count):
-    slot, phase = ring_slot(ring, count)
-    mbarrier.wait(ring.filled.index(slot), phase)
-    return ring.tiles.index(slot)
-
-
-@gluon.jit
-def _give_back(ring, count):
-    slot, _ = ring_slot(ring, count)
-    barrier()  # one thread reports for all four warps
-    mbarrier.arrive(ring.drained.index(slot), count=1)
-
-
-@gluon.jit
-def _wait_at(BARRIER: gl.constexpr):
-    gl.inline_asm_elementwise("bar.sync $1, 256;", "=r,n", [BARRIER], gl.int32, False, 1)
-
-
-@gluon.jit
-def _arrive_at(BARRIER: gl.constexpr):
-    gl.inline_asm_elementwise("bar.arrive $1, 256;", "=r,n", [BARRIER], gl.int32, False, 1)
+    overlap.prefetch(gl.where(real, pointers, query) + lines % LINES * 32)
 
 
 @gluon.jit
@@ -225,27 +221,7 @@ def _softmax(logits, logit_scale, peak, segment, start, GROUP: gl.constexpr, G: 
         rows, offsets = _indices(GROUP, logits.shape[1], LAYOUT)
         # Bits 1 and 2 of an offset come from the lane. The rest is then a constant, and needs no register.
         logits = steps.mask_logits(logits, segment, rows[:, None], start + (offsets & 6), offsets & ~6, G)
-    # In two steps: with one warp at work on each scheduler, a long chain of maxima would leave it idle.
-    largest = gl.max(gl.max(logits.reshape(GROUP_ROWS, 4, logits.shape[1] // 4), 1), 1)
-    return steps.softmax_step(logits, gl.convert_layout(largest, peak.type.layout), logit_scale, peak)
-
-
-@gluon.jit
-def _as_operand(pairs, dtype: gl.constexpr, LAYOUT: gl.constexpr):
-    """Weights go round the loop as pairs. As single halves, ptxas swaps each pair and swaps it back."""
-    even, odd = halves(pairs, dtype)
-    return gl.convert_layout(interleave(even, odd), LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _in_eights(tile):
-    """[row, column] as [row, column / 8, 8]. A thread holds the whole middle axis."""
-    return tile.reshape(tile.shape[0], tile.shape[1] // 8, 8)
-
-
-@gluon.jit
-def _by_row(numbers, LAYOUT: gl.constexpr):
-    return gl.convert_layout(numbers, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    return softmax_step(logits, logit_scale, peak)
 
 
 @gluon.jit
@@ -272,6 +248,9 @@ def _finish_segment(
             dims = dims & -8 | (dims & 7) >> 1 | (dims & 1) << 2  # undoes `pair_order`
         steps.store_part(acc * out_scale, peak, total, results, segment, rows, dims, G)
     outputs = steps.normalise(acc, peak, total, results, _whole_rows(segment, rows, G), G, out_scale)
-    buffer.store(outputs.to(OUT).to(buffer.dtype, bitcast=True))
-    outputs = pair_order(buffer.load(GLOBAL), G.VALUE_PAIRS, True).to(OUT, bitcast=True)
-    return gl.convert_layout(outputs, GLOBAL, assert_trivial=True)
+    outputs = outputs.to(OUT)
+    FITS: gl.constexpr = buffer.shape[1] == G.HEAD_DIM  # otherwise Triton finds room
+    if FITS:
+        buffer.store(outputs.to(buffer.dtype, bitcast=True))
+        outputs = pair_order(buffer.load(GLOBAL), G.VALUE_PAIRS, True).to(OUT, bitcast=True)
+    return gl.convert_layout(outputs, GLOBAL, assert_trivial=FITS)

@@ -19,7 +19,7 @@ def attend_many_rows(
     segment = steps.first_segment(plan, G)
     overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     while segment.num_tokens > 0:
-        q = steps.as_operand(steps.load_queries(query, query_stride, segment, rows[:, None], dims, G), G)
+        q = _query_parts(query, query_stride, keys, segment, rows[:, None], G)
         peak = tl.full([ROWS], steps.LOGIT_FLOOR, tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, G.BLOCK_DIM], tl.float32)
@@ -27,27 +27,48 @@ def attend_many_rows(
         pages = steps.find_pages(segment, segment.first_key + offsets, G)
         for start in tl.range(segment.first_key, segment.end_key, TILE, num_stages=STAGES):
             positions = start + offsets
-            cache_rows = (pages.to(tl.int64) * G.KV_HEADS + segment.kv_head) * G.PAGE + (
-                positions & G.PAGE - 1
-            )
+            cache_rows = steps.cache_rows(pages, positions, segment, G)[:, None]
             pages = steps.find_pages(segment, positions + TILE, G)
             valid = positions[:, None] < segment.end_key
-            k = _load_tile(keys, cache_rows[:, None], valid, G.KEY_PAIRS, G)
-            v = _load_tile(values, cache_rows[:, None], valid, G.VALUE_PAIRS, G)
-            logits = tl.dot(q, k.to(q.dtype).T)
+            if G.DENSE:
+                v = _load_strided(values, cache_rows, valid, segment)
+                logits = tl.zeros([ROWS, TILE], tl.float32)
+                for part in tl.static_range(len(keys)):
+                    logits = tl.dot(q[part], _load_strided(keys[part], cache_rows, valid, segment).T, logits)
+            else:
+                k = load_tile(keys, cache_rows, valid, G.KEY_PAIRS, G)
+                v = load_tile(values, cache_rows, valid, G.VALUE_PAIRS, G)
+                logits = tl.dot(q[0], k.to(q[0].dtype).T)
             logits = steps.cap_logits(logits, logit_scale, G)
             if steps.hides_keys(segment, start, start + TILE, G):
                 logits = steps.mask_logits(logits, segment, rows[:, None], start, offsets[None, :], G)
             weights, decay, peak = steps.softmax_step(logits, tl.max(logits, 1), logit_scale, peak)
             total = total * decay + tl.sum(weights, 1)
-            acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * decay[:, None])
+            acc = tl.dot(weights.to(q[0].dtype), v.to(q[0].dtype), acc * decay[:, None])
         acc = pair_order(acc * out_scale, G.VALUE_PAIRS, UNDO=True)
         steps.store_segment(acc, peak, total, results, segment, rows, dims, G)
         segment = steps.next_segment(plan, segment, G)
 
 
 @triton.jit
-def _load_tile(side, rows, valid, PAIRS: tl.constexpr, G: tl.constexpr):
+def _query_parts(query, query_stride, keys, segment, rows, G: tl.constexpr):
+    """One for each part of a key. Paged keys have one."""
+    parts, first = (), 0
+    for part in tl.static_range(len(keys) if G.DENSE else 1):
+        dims = first + tl.arange(0, keys[part].WIDTH if G.DENSE else G.BLOCK_DIM)[None, :]
+        parts += (steps.as_operand(steps.load_queries(query, query_stride, segment, rows, dims, G), G),)
+        first += dims.shape[1]
+    return parts
+
+
+@triton.jit
+def _load_strided(side, rows, valid, segment):
+    first = steps.head_of(side, segment.kv_head)
+    return tl.load(first + rows * side.ROW_STRIDE + tl.arange(0, side.WIDTH)[None, :], valid, other=0)
+
+
+@triton.jit
+def load_tile(side, rows, valid, PAIRS: tl.constexpr, G: tl.constexpr):
     """[token, channel] in `pair_order`, and zero where a token is not valid."""
     data, block_scales = side
     PER_COLUMN: tl.constexpr = 1 if PAIRS == 1 else 2 * PAIRS

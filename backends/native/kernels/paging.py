@@ -6,6 +6,7 @@ A tile is [run, token, column]. Each run of tokens lies within one page, and one
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fmha_serve.backends.native.kernels import steps
 from fmha_serve.backends.native.kernels.renamed import async_load
 from fmha_serve.core import overlap
 
@@ -38,9 +39,7 @@ def packed_buffers(
 @gluon.jit
 def locate(pages, starts, segment, G: gl.constexpr):
     """For runs that begin at key `starts`: their first row in the pool, and how many keys are left."""
-    return (pages.to(gl.int64) * G.KV_HEADS + segment.kv_head) * G.PAGE + (
-        starts & G.PAGE - 1
-    ), segment.end_key - starts
+    return steps.cache_rows(pages, starts, segment, G), segment.end_key - starts
 
 
 @gluon.jit
@@ -51,18 +50,22 @@ def start_packed_copy(buffers, slot, side, place):
 
 
 @gluon.jit
-def start_copy(buffer, pool, place):
-    """Tokens past the end arrive as zeros, whatever the page holds."""
+def start_copy(buffer, pool, place, ROW_STRIDE: gl.constexpr = 0):
+    """Tokens past the end arrive as zeros, whatever the page holds.
+
+    Rows that are wider than the buffer's have a stride, which counts the buffer's elements.
+    """
     first_rows, keys_left = place
     COLUMNS: gl.constexpr = buffer.shape[2]
+    STRIDE: gl.constexpr = max(COLUMNS, ROW_STRIDE)
     WIDTH: gl.constexpr = min(COLUMNS, 128 // buffer.dtype.primitive_bitwidth)
     LAYOUT: gl.constexpr = row_layout(buffer.shape, gl.num_warps(), WIDTH)
     # A token's low bits come from the lane. The others are constants, and need no register or addition.
     LANE_BITS: gl.constexpr = 32 * WIDTH // min(COLUMNS, 32 * WIDTH) - 1
     tokens = along(1, buffer.shape[1], LAYOUT)
     by_lane, constant = tokens & LANE_BITS, tokens & ~LANE_BITS
-    first = pool.to(gl.pointer_type(buffer.dtype)) + per_run(first_rows * COLUMNS, LAYOUT)
-    pointers = first + (by_lane * COLUMNS + along(2, COLUMNS, LAYOUT)) + constant * COLUMNS
+    first = pool.to(gl.pointer_type(buffer.dtype)) + per_run(first_rows * STRIDE, LAYOUT)
+    pointers = first + (by_lane * STRIDE + along(2, COLUMNS, LAYOUT)) + constant * STRIDE
     async_load(buffer, pointers, constant < per_run(keys_left, LAYOUT) - by_lane)
 
 

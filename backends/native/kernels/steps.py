@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fmha_serve.backends.native.kernels.unpack import pair_order
 from fmha_serve.backends.native.plan import ENTRY_FIELDS, SEGMENT_FIELDS
+from fmha_serve.core import overlap
 
 _ENTRY_FIELDS = tl.constexpr(ENTRY_FIELDS)
 _SEGMENT_FIELDS = tl.constexpr(SEGMENT_FIELDS)
@@ -28,8 +29,12 @@ class Geometry(NamedTuple):
     GROUP: int
     HEAD_DIM: int
     BLOCK_DIM: int = 0  # HEAD_DIM, padded to a power of two
+    EXTRA_DIM: int = 0  # how many more channels a query or key has than the HEAD_DIM of a value
     HEADS_ABREAST: int = 0  # how many adjacent programs walk one list of segments, each for its own KV head
     PAGE: int = 0
+    PICKS: int = 0  # if set, an earlier kernel has picked this many pages for each token and KV head
+    PICKS_AT: int = 0  # where they lie in the plan's buffer
+    DENSE: bool = False  # keys and values are `Strided`. A request is one "page", whose id is its first row
     WINDOW: int = 0  # 0 for none
     SOFT_CAP: float = 0.0  # in base 2; 0 for none
     KEY_PAIRS: int = 0  # the cache's formats: see `unpack.py`. Both are quantized, or neither
@@ -37,6 +42,15 @@ class Geometry(NamedTuple):
     SHARED: bool = False  # this is the pass over shared pages, whose rows come from many requests
     HAS_FP8: bool = False  # the device converts FP8
     OVERLAPPED: bool = False  # the kernel is launched before the one ahead of it has ended
+
+
+class Strided(NamedTuple):
+    """Keys or values [row, head, channel] that lie in no page. A key is a tuple of these, side by side."""
+
+    data: Any
+    head_stride: Any
+    ROW_STRIDE: Any
+    WIDTH: Any
 
 
 class Results(NamedTuple):
@@ -73,7 +87,10 @@ class Segment(NamedTuple):
 @triton.jit
 def first_segment(plan, G: tl.constexpr):
     """It has no tokens if this program is not needed: under a CUDA graph the grid is fixed."""
-    return _read_segment(plan, tl.program_id(0) // G.HEADS_ABREAST, G)
+    segment = _read_segment(plan, tl.program_id(0) // G.HEADS_ABREAST, G)
+    if G.PICKS:
+        overlap.wait_for_earlier_kernels(G.OVERLAPPED)
+    return segment
 
 
 @triton.jit
@@ -84,14 +101,17 @@ def next_segment(plan, segment, G: tl.constexpr):
 @triton.jit
 def _read_segment(plan, number, G: tl.constexpr):
     fields = plan.segments + number * _SEGMENT_FIELDS
+    first_entry = tl.load(fields)
+    kv_head = tl.load(fields + 6) + tl.program_id(0) % min(G.HEADS_ABREAST, G.KV_HEADS)
+    pages_at = G.PICKS_AT + (first_entry * G.KV_HEADS + kv_head) * G.PICKS if G.PICKS else tl.load(fields + 3)
     return Segment(
-        tl.load(fields),
+        first_entry,
         tl.load(fields + 1),
         tl.load(fields + 2),
-        plan.start + tl.load(fields + 3),
+        plan.start + pages_at,
         tl.load(fields + 4),
         tl.load(fields + 5),
-        tl.load(fields + 6) + tl.program_id(0) % G.HEADS_ABREAST,
+        kv_head,
         tl.load(fields + 7),
         tl.load(fields + 8),
         plan.entries,
@@ -101,6 +121,21 @@ def _read_segment(plan, number, G: tl.constexpr):
 @triton.jit
 def find_pages(segment, positions, G: tl.constexpr):
     return tl.load(segment.page_ids + positions.to(tl.uint32) // G.PAGE, positions < segment.end_key, other=0)
+
+
+@triton.jit
+def cache_rows(pages, positions, segment, G: tl.constexpr):
+    """Where the keys at `positions`, which lie in `pages`, are among the rows of their tensor."""
+    pages = pages.to(tl.int64)
+    if not G.DENSE:
+        pages = (pages * G.KV_HEADS + segment.kv_head) * G.PAGE
+    return pages + (positions & G.PAGE - 1)
+
+
+@triton.jit
+def head_of(side, kv_head):
+    """The first row of one head of a `Strided`."""
+    return side.data + kv_head.to(tl.int64) * side.head_stride
 
 
 @triton.jit
@@ -115,13 +150,13 @@ def rows_of(segment, rows, G: tl.constexpr):
 @triton.jit
 def load_queries(query, query_stride, segment, rows, dims, G: tl.constexpr):
     pointers, real = find_queries(query, query_stride, segment, rows, G)
-    return tl.load(pointers + dims, real & (dims < G.HEAD_DIM), other=0)
+    return tl.load(pointers + dims, real & (dims < G.HEAD_DIM + G.EXTRA_DIM), other=0)
 
 
 @triton.jit
 def find_queries(query, query_stride, segment, rows, G: tl.constexpr):
     tokens, heads, real = rows_of(segment, rows, G)
-    return query + (tokens.to(tl.int64) * query_stride + heads * G.HEAD_DIM), real
+    return query + (tokens.to(tl.int64) * query_stride + heads * (G.HEAD_DIM + G.EXTRA_DIM)), real
 
 
 @triton.jit
@@ -196,7 +231,10 @@ def store_part(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
 
 @triton.jit
 def normalise(acc, peak, total, results, where, G: tl.constexpr, scale=1.0):
-    """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics."""
+    """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics.
+
+    A row that has seen no key gives zeros.
+    """
     tokens, heads, real = where
     share = 1.0
     if results.sinks is not None:
@@ -206,9 +244,9 @@ def normalise(acc, peak, total, results, where, G: tl.constexpr, scale=1.0):
         peak, total = new_peak, total * share + tl.exp2(sink - new_peak)
     if results.stats is not None:
         stats = results.stats + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * 2
-        tl.store(stats, peak / _LOG2_E, real)
+        tl.store(stats, tl.where(total == 0, -float("inf"), peak / _LOG2_E), real)
         tl.store(stats + 1, total, real)
-    return acc * (scale * share / tl.where(real, total, 1.0))[:, None]
+    return acc * (scale * share / tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
