@@ -28,11 +28,9 @@ class SparseAttention(SelfAttention):
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
-        pages, slots = attention.destination(self._index)
-        if pages.index_keys is None:  # calibration, whose prompt is too short to leave a block out
-            return super().__call__(values, norm, turns, attention)
-        heads = self.project(values, norm, turns, attention)[:, : self._num_heads]
+        heads = self.project(values, norm, turns, attention)
         index_heads = self.index_projection.normed(values, norm).view(len(values), *self._index_norms.shape)
+        pages, slots = attention.destination(self._index)
         destination = Destination(index_pages(pages), slots)
         self._ops.rotate_and_write(index_heads, turns, self._index_norms, self._eps, None, destination)
         query = SparseQuery(heads, index_heads[:, :-1])

@@ -68,20 +68,25 @@ class _Msa(_SparseLibrary):
         if layer.group_size > MAX_GROUP:
             yield Refusal(f"takes at most {MAX_GROUP} query heads for each KV head, not {layer.group_size}")
 
-    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
-        from fmha_serve.backends.msa.launcher import MsaKernel
-
-        return MsaKernel(case, limits)
-
 
 class MsaPrefill(_Msa):
     name = "msa_prefill"
     phases = (Phase.PREFILL,)
 
+    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
+        from fmha_serve.backends.msa.prefill import SparsePrefillKernel
+
+        return SparsePrefillKernel(case, limits)
+
 
 class MsaDecode(_Msa):
     name = "msa_decode"
     phases = (Phase.DECODE, Phase.VERIFY)
+
+    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
+        from fmha_serve.backends.msa.decode import SparseDecodeKernel
+
+        return SparseDecodeKernel(case, limits)
 
 
 LIBRARIES: tuple[type[FmhaLibrary], ...] = (MsaPrefill, MsaDecode, SparseSdpa)

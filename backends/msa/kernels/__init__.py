@@ -1,0 +1,1 @@
+"""The Triton kernels of `msa_prefill` and `msa_decode`."""

@@ -1,0 +1,84 @@
+"""Scores and selects blocks, a chunk of tokens at a time. Both `msa` libraries begin with this."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from fmha_serve.backends.msa import BLOCK_SIZE, INDEX_DIM, tiling
+from fmha_serve.backends.msa.kernels.score import score_blocks
+from fmha_serve.backends.msa.kernels.select import Rule, select_blocks
+from fmha_serve.backends.msa.plan import TOKEN_GRAIN, Chunk, Plan, Scoring, plan_scoring, round_up, score_width
+from fmha_serve.backends.native.kernels.steps import Geometry
+from fmha_serve.backends.native.launches import constants_of, for_cache
+from fmha_serve.core.batch import Batch, BatchLimits
+from fmha_serve.core.case import AttentionCase, Phase
+from fmha_serve.core.tensors import upload
+from fmha_serve.kvcache.pools import LayerPages
+
+SCORE_BYTES = 64 << 20
+"""The scores of 512 of MiniMax-M3's tokens at a context of 1M."""
+
+
+class BlockPicker:
+    def __init__(self, case: AttentionCase, limits: BatchLimits, spare_bytes: int = 0) -> None:
+        """`scratch` has at least `spare_bytes`, and is the caller's between calls of `pick`."""
+        layer, sparsity, device = case.layer, case.layer.sparsity, case.device.torch_name
+        assert sparsity
+        per_grain = TOKEN_GRAIN * layer.num_kv_heads * score_width(limits.max_seq_len)
+        all_scores = round_up(limits.tokens_in(case), TOKEN_GRAIN) // TOKEN_GRAIN * per_grain
+        max_scores = max(per_grain, min(all_scores, SCORE_BYTES // 4), spare_bytes // 4)
+        self.scratch = torch.empty(max_scores, dtype=torch.float32, device=device)
+
+        shape, select = tiling.score_shape(case), tiling.select_shape(case)
+        self.scoring = Scoring(
+            kv_heads=layer.num_kv_heads,
+            top_blocks=sparsity.top_blocks,
+            tokens_per_tile=shape.rows // layer.num_kv_heads,
+            programs=torch.cuda.get_device_properties().multi_processor_count * shape.programs_per_sm,
+            max_scores=max_scores,
+            max_seq_len=limits.max_seq_len,
+            max_tokens=limits.tokens_in(case),
+        )
+        plan_size = self.scoring.max_plan_size(limits.max_rows(case), limits.max_pages(case.page_size))
+        self._plan_buffer = torch.empty(plan_size, dtype=torch.int32, device=device)
+
+        geometry = Geometry(layer.num_kv_heads, 1, INDEX_DIM, BLOCK_DIM=INDEX_DIM, PAGE=BLOCK_SIZE)
+        constants = constants_of(for_cache(geometry, sparsity.index_dtype or layer.dtype, case.device))
+        rule = Rule(*map(tl.constexpr, (sparsity.top_blocks, sparsity.initial_blocks, sparsity.local_blocks)))
+        self._score_options = constants | {"ROWS": shape.rows, "STAGES": shape.stages, "num_warps": shape.warps} | shape.extra
+        self._select_options: dict[str, Any] = constants | {
+            "R": rule,
+            "PIECE": select.piece,
+            "FOR_SORTING": case.phase is Phase.PREFILL,
+            "num_warps": select.warps,
+        }
+
+    def plan(self, batch: Batch) -> Plan:
+        plan = plan_scoring(batch, self.scoring)
+        upload(plan.packed, self._plan_buffer)
+        self._width = plan.width
+        return plan
+
+    def pick(self, chunk: Chunk, index_heads: torch.Tensor, pages: LayerPages, picks: torch.Tensor) -> None:
+        """Fills `picks` as `select_blocks` describes."""
+        assert pages.index_keys
+        score_blocks[(self.scoring.programs,)](
+            index_heads,
+            pages.index_keys.as_pointers,
+            self.scratch,
+            self._plan_buffer,
+            chunk.programs_at,
+            index_heads.stride(0),
+            self._width,
+            **self._score_options,
+        )
+        select_blocks[chunk.num_tokens, self.scoring.kv_heads](
+            self.scratch,
+            picks,
+            self._plan_buffer,
+            chunk.first_token,
+            self._width,
+            len(pages.keys.data),
+            **self._select_options,
+        )
