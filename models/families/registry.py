@@ -10,6 +10,7 @@ from fmha_serve.config.values import explain
 from fmha_serve.core.errors import ConfigError, did_you_mean
 from fmha_serve.models import hub
 from fmha_serve.models.families import spellings
+from fmha_serve.models.families.adapted import Adapted, adapted_keys
 from fmha_serve.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from fmha_serve.models.families.gpt_oss import GptOss
 from fmha_serve.models.families.kimi import Kimi
@@ -52,22 +53,16 @@ def read_model_config(
         keys = spellings.completed(keys, generation, modelopt) | {"architecture": architecture}
     except (AttributeError, KeyError, TypeError) as error:
         raise ConfigError(f"{source} has a value of the wrong shape: {error}") from error
-    family = _family(model, architecture)
+    family = FAMILIES.get(architecture, Adapted)
     settable = family.model_fields.keys() - spellings.DERIVED_FIELDS
+    if family is Adapted:
+        keys = adapted_keys(model, config, overrides or {}, keys)
+        settable = set(keys["known_keys"])
     _refuse_unknown_overrides(changes, {*stated, *settable, *spellings.INPUT_KEYS})
     try:
         return family.model_validate(keys)
     except ValidationError as error:
         raise ConfigError(f"{source} is not valid:\n{explain(error)}") from error
-
-
-def _family(model: str, architecture: str) -> type[ModelConfig]:
-    if architecture not in FAMILIES:
-        served = ", ".join(name for name, family in FAMILIES.items() if not family.missing_support)
-        raise ConfigError(
-            f"{model} is a {architecture}, which fmha-serve does not support. It serves {served}."
-        )
-    return FAMILIES[architecture]
 
 
 def _refuse_unknown_overrides(overrides: Mapping[str, Any], known: set[str]) -> None:

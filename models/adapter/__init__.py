@@ -1,0 +1,1 @@
+"""Runs transformers' own implementation of a model that has no family here, on our routes and cache."""

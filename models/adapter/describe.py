@@ -1,0 +1,130 @@
+"""What transformers makes of a config.json: its defaults, its names for each size, and each layer's window.
+
+transformers imports torch wherever it finds it. So `check` runs this file as a program that hides torch,
+which is why it imports nothing of ours. It predicts; `inspection` holds the loaded modules to it.
+"""
+
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_ATTENDING_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_OBSTACLES = {
+    "is_encoder_decoder": "it has an encoder",
+    "encoder_layers": "it is half of an encoder-decoder",
+    "add_cross_attention": "it has cross attention",
+    "cross_attention_layers": "it has cross attention",
+    "num_codebooks": "a step takes several tokens",
+    "alibi": "its attention adds ALiBi biases",
+    "kv_lora_rank": "it has latent attention",
+    "attn_temperature_tuning": "it takes positions from transformers' own cache",
+    "state_size": "it has recurrent layers",
+}
+
+
+def describe(keys: dict[str, Any], architecture: str) -> dict[str, Any]:
+    """`Adapted`'s fields and the names of all keys, or else `obstacles`."""
+    from transformers import CONFIG_MAPPING, __version__
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model_type = keys.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        remedy = ", and a checkpoint's own code is never run" if "auto_map" in keys else ""
+        return {"obstacles": [f"transformers {__version__} has no model_type {model_type!r}{remedy}"]}
+    try:
+        config = transformers_config(keys)
+        text = config.get_text_config(decoder=True)
+        file = Path(inspect.getfile(type(text)))
+        source = file.with_name(file.name.replace("configuration", "modeling")).read_text(encoding="utf-8")
+        obstacles = list(dict.fromkeys(_obstacles(config, text, source)))
+        causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "")
+        is_multimodal = text is not config and architecture.endswith("ForConditionalGeneration")
+        if not causal_class or not (is_multimodal or architecture.lower() == causal_class.lower()):
+            obstacles.insert(0, "transformers does not list it as a causal language model")
+        return {"obstacles": obstacles} if obstacles else _fields(text, source)
+    except Exception as error:  # a configuration class is a program, and may fail in any way
+        return {"obstacles": [f"its configuration cannot be read ({' '.join(str(error).split())})"]}
+
+
+def transformers_config(keys: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING[keys["model_type"]].from_dict(json.loads(json.dumps(keys)))  # it edits them
+
+
+def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
+    for key, reason in _OBSTACLES.items():
+        if getattr(config, key, None) or getattr(text, key, None):
+            yield reason
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    if others := sorted(set(kinds) - _ATTENDING_LAYERS):
+        yield f"it has layers of type {', '.join(others)}"
+    # Some models do so only among an image's tokens, and say "vision".
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or not getattr(text, "is_causal", True):
+        yield "its attention is not causal"
+    # transformers itself tells by the source.
+    if "ALL_ATTENTION_FUNCTIONS" not in source:
+        alibi = ", and adds ALiBi biases" if "build_alibi" in source or "_alibi_tensor" in source else ""
+        yield f"it does not use transformers' attention interface{alibi}"
+
+
+def _fields(text: Any, source: str) -> dict[str, Any]:
+    count, context = text.num_hidden_layers, text.max_position_embeddings
+    by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text] * count
+    kinds = getattr(text, "layer_types", None) if "layer_types" in source else None
+    layers = [
+        _layer(each, source, context, kinds[number] if kinds else "sliding_attention")
+        for number, each in enumerate(by_layer)
+    ]
+    width = getattr(by_layer[0], "intermediate_size", None)
+    return {
+        "vocab_size": text.vocab_size,
+        "hidden_size": text.hidden_size,
+        "intermediate_size": width if isinstance(width, int) and width else 4 * text.hidden_size,
+        "num_hidden_layers": count,
+        "num_attention_heads": layers[0]["num_heads"],
+        "num_key_value_heads": layers[0]["num_kv_heads"],
+        "head_dim": layers[0]["head_dim"],
+        "max_position_embeddings": context,
+        "rope_parameters": {"original_max_position_embeddings": context},
+        "fixed_rope_length": _fixed_rope_length(text),
+        "specs": layers,
+        "known_keys": [*text.to_dict(), *text.attribute_map],
+    }
+
+
+def _layer(config: Any, source: str, context: int, kind: str) -> dict[str, Any]:
+    def used(key: str) -> Any:
+        """A config.json may hold keys that its model never reads."""
+        return getattr(config, key, None) if key in source else None
+
+    heads = config.num_attention_heads
+    is_windowed = kind == "sliding_attention" and "create_sliding_window_causal_mask" in source
+    window = used("sliding_window") if is_windowed else None
+    pre_scalar = used("query_pre_attn_scalar")
+    return {
+        "num_heads": heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "window": window if window and window < context else None,
+        "scale": pre_scalar**-0.5 if pre_scalar else used("attention_multiplier"),
+        "soft_cap": used("attn_logit_softcapping") if "softcap=self" in source else None,
+        "has_sinks": "s_aux=" in source,
+    }
+
+
+def _fixed_rope_length(text: Any) -> int | None:
+    """Dynamic NTK scaling needs no limit: it starts only beyond the context."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    by_layer_type = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    switching = (each for each in by_layer_type if each.get("rope_type") == "longrope")
+    return min((each["original_max_position_embeddings"] for each in switching), default=None)
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    print(json.dumps(describe(*json.load(sys.stdin))))

@@ -1,0 +1,125 @@
+"""A transformers model, loaded, and called with an attention function of the caller's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from fmha_serve.core.errors import ConfigError
+from fmha_serve.models.adapter.describe import transformers_config
+from fmha_serve.models.families.adapted import Adapted
+from fmha_serve.models.weights import Checkpoint, Weights
+
+SERVING = "fmha_serve"
+"""The attention implementation for which transformers builds no mask."""
+
+INSPECTING = "fmha_serve_inspecting"
+"""The same, but each mask has its `rule`: a function of (batch, head, query, key) indices."""
+
+
+class Call(NamedTuple):
+    """What a layer asks of attention. The first three are [token, head, dim]."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: Any
+    options: Mapping[str, Any]
+
+
+Attend = Callable[[Call], torch.Tensor]
+"""Is called by each layer in turn, and gives [token, head, dim]."""
+
+
+def load_modules(config: Adapted, weights: Weights) -> Any:
+    """The causal language model, on the device and `INSPECTING`."""
+    AttentionInterface.register(SERVING, _attention)
+    AttentionInterface.register(INSPECTING, _attention)
+    AttentionMaskInterface.register(INSPECTING, _mask_with_rule)
+    disable_progress_bar()
+    own_config = transformers_config(config.transformers_keys)
+    options: dict[str, Any] = {"dtype": weights.dtype, "attn_implementation": INSPECTING}
+    if isinstance(weights, Checkpoint):
+        model = _read(own_config, weights, options).to(weights.device)
+    else:
+        with torch.random.fork_rng([weights.device] if weights.device.type == "cuda" else []), weights.device:
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(own_config, **options)
+    for module in model.modules():
+        _fix_frequencies(module)
+    return model.eval().requires_grad_(False)
+
+
+def body_of(model: Any) -> Any:
+    """The module that the head calls for its hidden states."""
+    return getattr(model.base_model, "decoder", model.base_model)
+
+
+def run_tokens(forward: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> Any:
+    """Each token is a sequence of its own, so that nothing but attention can mix two requests."""
+    return forward(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False, attend=attend)
+
+
+def run_sequence(forward: Any, tokens: torch.Tensor, attend: Attend) -> Any:
+    """The tokens are one prompt, as transformers itself would run it."""
+    return forward(input_ids=tokens[None], use_cache=False, attend=attend)
+
+
+def _read(own_config: Any, weights: Checkpoint, options: dict[str, Any]) -> Any:
+    # transformers reads the files, since it alone knows each model's renamed, tied and fused tensors.
+    model, report = AutoModelForCausalLM.from_pretrained(
+        weights.folder,
+        config=own_config,
+        trust_remote_code=False,
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **options,
+    )
+    # It would fill these with random numbers.
+    if faulty := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
+        raise ConfigError(
+            f"The weights in {weights.folder} lack {faulty[0]}, or hold it in another shape "
+            f"({len(faulty)} such in all). Check that the checkpoint is complete, and that config.json and "
+            "model_kwargs match it."
+        )
+    return model
+
+
+def _fix_frequencies(module: Any) -> None:
+    """Within our context they never change, and looking whether they should would wait for the GPU."""
+
+    def fixed(kind: Any) -> Any:
+        if isinstance(kind, dict):
+            return {layer_type: fixed(each) for layer_type, each in kind.items()}
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    if hasattr(module, "rope_type") and hasattr(module, "original_max_seq_len"):
+        module.rope_type = fixed(module.rope_type)
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    *,
+    attend: Attend,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """transformers gives [batch, head, token, dim], and takes [batch, token, head, dim] back."""
+    batch = len(query)
+    query, key, value = (each.transpose(1, 2).flatten(0, 1).contiguous() for each in (query, key, value))
+    return attend(Call(query, key, value, attention_mask, options)).unflatten(0, (batch, -1)), None
+
+
+def _mask_with_rule(
+    *, batch_size: int, q_length: int, kv_length: int, mask_function: Any, **options: Any
+) -> torch.Tensor:
+    # A model that computes with its mask gets a tensor without the rule, and is found out by that.
+    mask: Any = torch.zeros(batch_size, 1, q_length, kv_length, device=options.get("device"))
+    mask.rule = mask_function
+    return mask  # type: ignore[no-any-return]
