@@ -1,4 +1,4 @@
-"""Keeps FlashInfer's modules and trtllm-gen's cubins in the kernel folder that is in use.
+"""Keeps FlashInfer's modules, trtllm-gen's cubins and PrimTS's kernels in the kernel folder that is in use.
 
 FlashInfer's own cache needs ninja even to load a module, and is built in place, under a lock with no
 deadline. Here a module is built in a private folder, and then published.
@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -28,7 +29,7 @@ _ONE_MODULE_AT_A_TIME = threading.RLock()
 @cache
 def hook_flashinfer() -> None:
     _import_flashinfer()
-    from flashinfer.jit import core, cubin_loader
+    from flashinfer.jit import core, cubin_loader, cute_dsl_core
     from flashinfer.jit.attention import modules
 
     own_build_and_load, own_get_artifact = core.JitSpecNvcc.build_and_load, cubin_loader.get_artifact
@@ -36,6 +37,12 @@ def hook_flashinfer() -> None:
     def build_and_load(spec: Any) -> Any:
         source = IN_USE.get()
         return own_build_and_load(spec) if source is None else _load_module(source, spec)
+
+    own_dsl_build_and_load = cute_dsl_core.JitSpecCuteDsl.build_and_load
+
+    def dsl_build_and_load(spec: Any) -> Any:
+        source = IN_USE.get()
+        return own_dsl_build_and_load(spec) if source is None else _load_dsl_kernel(source, spec)
 
     def get_artifact(name: str, sha256: str, session: object = None) -> Any:
         source = IN_USE.get()
@@ -54,6 +61,7 @@ def hook_flashinfer() -> None:
         return data
 
     core.JitSpecNvcc.build_and_load = build_and_load
+    cute_dsl_core.JitSpecCuteDsl.build_and_load = dsl_build_and_load
     cubin_loader.get_artifact = modules.get_artifact = get_artifact
 
 
@@ -78,15 +86,36 @@ def _load_module(source: KernelSource, spec: Any) -> Any:
         source.admit(description, is_built=True)
         source.folder.publish(entry, {filename: spec.aot_path.read_bytes()})
         return prebuilt
+    library = _find_or_build(source, description, entry, filename, lambda: _build(spec))
+    # FlashInfer opens these paths again, to hand the loaded library its cubins.
+    spec.get_library_paths = lambda: (library,)
+    return spec.load(library)
+
+
+def _load_dsl_kernel(source: KernelSource, spec: Any) -> Any:
+    """A kernel of the CuTe DSL, which compiles in this process. Its name holds a hash of its parameters."""
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory(prefix="fmha-serve-") as private:
+            spec.module_dir = Path(private, "module")
+            spec.object_path = spec.module_dir / "kernel.o"
+            spec.build()
+            return bytes(spec.object_path.read_bytes())
+
+    entry = f"flashinfer/{spec.name}"
+    spec.object_path = _find_or_build(source, f"the FlashInfer kernel {spec.name}", entry, "kernel.o", build)
+    return spec._load_from_disk()  # its public `load` wants FlashInfer's own cache around the file
+
+
+def _find_or_build(
+    source: KernelSource, description: str, entry: str, filename: str, build: Callable[[], bytes]
+) -> Path:
     with _ONE_MODULE_AT_A_TIME:
         is_built = source.folder.find(entry) is not None
         source.admit(description, is_built=is_built)
         if not is_built:
-            source.folder.publish(entry, {filename: _build(spec)})
-    library = source.folder.path / entry / filename
-    # FlashInfer opens these paths again, to hand the loaded library its cubins.
-    spec.get_library_paths = lambda: (library,)
-    return spec.load(library)
+            source.folder.publish(entry, {filename: build()})
+    return source.folder.path / entry / filename
 
 
 def _build(spec: Any) -> bytes:

@@ -23,7 +23,7 @@ from fmha_serve.selector.chain import VARIABLE
 logger = logging.getLogger(__name__)
 
 PLATFORM_ENTRY, PLATFORM_FILE = "platform", "platform.json"
-DISTRIBUTIONS = ("torch", "triton", "flashinfer-python", "apache-tvm-ffi")
+DISTRIBUTIONS = ("torch", "triton", "flashinfer-python", "apache-tvm-ffi", "nvidia-cutlass-dsl")
 KEYS_THAT_CHOOSE_KERNELS = {
     "revision", "dtype", "model_kwargs", "max_batch_size", "max_num_tokens", "max_seq_len",
     "kv_cache_config", "cuda_graph_config", "tensor_parallel_size", "enable_attention_dp",

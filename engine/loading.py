@@ -14,11 +14,12 @@ from fmha_serve.engine.ngram import NGram
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models.build import Model, build_model, fit_to_cache
-from fmha_serve.models.calibration import NUM_TOKENS, OnePrompt, calibrate
+from fmha_serve.models.calibration import NUM_TOKENS, calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.llama import Eagle3
 from fmha_serve.models.mtp import MtpModel
+from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.parts import Attention
 from fmha_serve.models.weights import Weights, open_weights
 from fmha_serve.selector.attention import RoutedAttention

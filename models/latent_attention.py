@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fmha_serve.backends.latent.query import LatentQuery
+from fmha_serve.backends.latent.query import LatentQuery, UpProjection
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.kvcache.write import Destination, write_kv
 from fmha_serve.models.families.deepseek import LatentModel
@@ -42,7 +42,8 @@ class LatentAttention:
         is_movable = not self.kv_scales and weights.dtype != torch.float16
         moved = _powers_of_two(norm.weight) if is_movable else 1
         self._latent_norm = Norm(norm.weight / moved, norm.eps)
-        self._up = up.decode(weights.dtype).mul_(moved).view(heads, -1, sizes.latent_dim)
+        by_head = (up.decode(weights.dtype) * moved).view(heads, -1, sizes.latent_dim)
+        self._up = UpProjection.of(by_head, sizes.key_dim)
         self._rotate_and_write = _rotate_and_write_on(weights.device)
 
     def __call__(

@@ -18,25 +18,44 @@ from fmha_serve.kvcache.pools import LayerPages
 FP8 = TORCH_DTYPES[Dtype.FP8]
 
 
+def room_for_sums(num_requests: int, max_query_len: int, num_heads: int) -> int:
+    """The bytes of workspace that a launch needs in order to give statistics."""
+    guard_bytes = 1 << 20
+    return 8 * num_requests * -(-max_query_len // 256) * 256 * num_heads + guard_bytes
+
+
+class Scratch:
+    def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
+        self._num_heads = case.layer.num_heads
+        layer, device = case.layer, case.device.torch_name
+        num_sms = int(torch.cuda.get_device_properties().multi_processor_count)
+        # Decode and verify split the keys until each SM has 128 rows of partial results. Prefill never does.
+        split_rows = 0 if case.phase is Phase.PREFILL else num_sms * 128
+        self.workspace = torch.zeros(
+            split_rows * (8 + 2 * layer.head_dim) + 1024, dtype=torch.uint8, device=device
+        )
+        # Each launch leaves its counters at zero again.
+        self.counters = torch.zeros(
+            get_trtllm_gen_multi_ctas_kv_counter_bytes(limits.max_requests, layer.num_heads, num_sms),
+            dtype=torch.uint8,
+            device=device,
+        )
+
+    def with_sums(self, num_requests: int, max_query_len: int) -> torch.Tensor:
+        """A workspace for one call that wants statistics. At the limits it would take gigabytes."""
+        size = room_for_sums(num_requests, max_query_len, self._num_heads)
+        return self.workspace.new_empty(size + len(self.workspace))
+
+
 class TrtllmGenKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits, *, rounds_queries: bool) -> None:
         self._case = case
         self._rounds_queries = rounds_queries
         self._tables = DeviceTables(case, limits)
-        layer, device = case.layer, case.device.torch_name
-        num_sms = int(torch.cuda.get_device_properties().multi_processor_count)
-        # Decode and verify split the keys until each SM has 128 rows of partial results. Prefill never does.
-        split_rows = 0 if case.phase is Phase.PREFILL else num_sms * 128
-        self._workspace = torch.empty(
-            split_rows * (8 + 2 * layer.head_dim) + 1024, dtype=torch.uint8, device=device
+        self._scratch = Scratch(case, limits)
+        self._starts = torch.empty(
+            2, limits.max_requests + 1, dtype=torch.int32, device=case.device.torch_name
         )
-        # Each launch leaves its counters at zero again.
-        self._counters = torch.zeros(
-            get_trtllm_gen_multi_ctas_kv_counter_bytes(limits.max_requests, layer.num_heads, num_sms),
-            dtype=torch.uint8,
-            device=device,
-        )
-        self._starts = torch.empty(2, limits.max_requests + 1, dtype=torch.int32, device=device)
         self._max_query_len = case.query_len
 
     def plan(self, batch: Batch) -> None:
@@ -78,6 +97,9 @@ class TrtllmGenKernel(Kernel):
         log2_sums: torch.Tensor | None,
     ) -> None:
         layer, tables, keys, values = self._case.layer, self._tables, pages.keys, pages.values
+        workspace = self._scratch.workspace
+        if log2_sums is not None:
+            workspace = self._scratch.with_sums(len(tables.kv_lens), self._max_query_len)
         arguments = {
             "query": query,
             "kv_cache": (keys.data, values.data),
@@ -91,8 +113,8 @@ class TrtllmGenKernel(Kernel):
             "sinks": sinks,
             "out": out,
             "lse": log2_sums,
-            "workspace_buffer": self._workspace if log2_sums is None else self._workspace_with_sums(),
-            "multi_ctas_kv_counter_buffer": self._counters,
+            "workspace_buffer": workspace,
+            "multi_ctas_kv_counter_buffer": self._scratch.counters,
             "backend": "trtllm-gen",
         }
         # The longest key length picks the cubin. Giving the limit, not this batch's, keeps a graph valid
@@ -110,11 +132,3 @@ class TrtllmGenKernel(Kernel):
             trtllm_batch_decode_with_kv_cache(
                 max_seq_len=tables.max_kv_len, q_len_per_req=self._max_query_len, **arguments
             )
-
-    def _workspace_with_sums(self) -> torch.Tensor:
-        """Made for each call that wants statistics, since at the limits it would take gigabytes."""
-        rows = len(self._tables.kv_lens) * -(-self._max_query_len // 256) * 256
-        guard_bytes = 1 << 20
-        return self._workspace.new_empty(
-            8 * rows * self._case.layer.num_heads + guard_bytes + len(self._workspace)
-        )

@@ -12,7 +12,7 @@ from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.statistics import finish_softmax
-from fmha_serve.core.batch import Batch, BatchLimits
+from fmha_serve.core.batch import Batch, BatchLimits, Ints
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.pools import LayerPages
@@ -26,16 +26,14 @@ class WrapperKernel(Kernel):
         self._eager = BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend=backend)
         # A wrapper under a graph is tied to one number of requests. They take turns with one page list.
         self._graphed: dict[int, BatchPrefillWithPagedKVCacheWrapper] = {}
-        self._page_ids = _ints(0 if case.phase is Phase.PREFILL else limits.max_pages(case.page_size))
+        self._page_ids = device_ints(0 if case.phase is Phase.PREFILL else limits.max_pages(case.page_size))
 
     def plan(self, batch: Batch) -> None:
         case, layer = self._case, self._case.layer
         self._planned = self._wrapper_for_graph(batch.num_requests) if batch.graphed else self._eager
         last_page_lens = ((batch.kv_lens - 1) % case.page_size + 1).astype(np.int32)
-        # Host tensors, since it would wait for device tensors in order to read them.
-        indices = (batch.query_starts, batch.page_starts, batch.page_ids, last_page_lens)
         self._planned.plan(
-            *(torch.from_numpy(array).pin_memory() for array in indices),
+            *pinned(batch.query_starts, batch.page_starts, batch.page_ids, last_page_lens),
             layer.num_heads,
             layer.num_kv_heads,
             layer.head_dim,
@@ -76,16 +74,21 @@ class WrapperKernel(Kernel):
                 self._workspace,
                 "HND",
                 use_cuda_graph=True,
-                qo_indptr_buf=_ints(num_requests + 1),
-                paged_kv_indptr_buf=_ints(num_requests + 1),
+                qo_indptr_buf=device_ints(num_requests + 1),
+                paged_kv_indptr_buf=device_ints(num_requests + 1),
                 paged_kv_indices_buf=self._page_ids,
-                paged_kv_last_page_len_buf=_ints(num_requests),
+                paged_kv_last_page_len_buf=device_ints(num_requests),
                 backend=self._backend,
             )
         return self._graphed[num_requests]
 
 
-def _ints(count: int) -> torch.Tensor:
+def pinned(*arrays: Ints) -> list[torch.Tensor]:
+    """For a plan, which would wait for device tensors in order to read them."""
+    return [torch.from_numpy(array).pin_memory() for array in arrays]
+
+
+def device_ints(count: int) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.int32, device="cuda")
 
 

@@ -27,19 +27,19 @@ class AbsorbingKernel(Kernel):
         sinks: torch.Tensor | None = None,
         stats: torch.Tensor | None = None,
     ) -> None:
-        absorbed, mixed = _absorb(query, out)
+        absorbed, mixed = _absorb(query)
         self._attention.run(absorbed, pages, mixed, stats)
-        torch.bmm(mixed.transpose(0, 1), query.up[:, -out.shape[2] :].mT, out=out.transpose(0, 1))
+        torch.bmm(mixed.transpose(0, 1), query.up.by_head[1].mT, out=out.transpose(0, 1))
 
     def load(
         self, query: LatentQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
     ) -> None:
-        absorbed, mixed = _absorb(query, out)
+        absorbed, mixed = _absorb(query)
         self._attention.load(absorbed, pages, mixed)
 
 
-def _absorb(query: LatentQuery, out: torch.Tensor) -> tuple[AbsorbedQuery, torch.Tensor]:
+def _absorb(query: LatentQuery) -> tuple[AbsorbedQuery, torch.Tensor]:
     """The query for the cached rows, and room for its mix of their latents."""
-    key_dim = query.up.shape[1] - out.shape[2]
-    latent = torch.bmm(query.heads[..., :key_dim].transpose(0, 1), query.up[:, :key_dim]).transpose(0, 1)
+    key_dim = query.up.key_dim
+    latent = torch.bmm(query.heads[..., :key_dim].transpose(0, 1), query.up.by_head[0]).transpose(0, 1)
     return AbsorbedQuery(latent, query.heads[..., key_dim:]), latent.new_empty(latent.shape)

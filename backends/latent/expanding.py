@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from fmha_serve.backends.latent.chunks import chunks_of
-from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, write_statistics
+from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, on_device, write_statistics
 from fmha_serve.backends.latent.query import LatentQuery
 from fmha_serve.backends.library import Kernel
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase
-from fmha_serve.core.tensors import TORCH_DTYPES, upload
+from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.kvcache.pools import LayerPages
 
 EXPANDED_BYTES = 1 << 30
@@ -24,7 +24,7 @@ class ExpandingKernel(Kernel):
     def __init__(self, case: AttentionCase, limits: BatchLimits, attention: DenseAttention) -> None:
         layer = case.layer
         assert layer.latent
-        self._attention, self._heads, self._device = attention, layer.latent, case.device.torch_name
+        self._attention, self._device = attention, case.device.torch_name
         self._width = layer.num_heads * (layer.latent.key_dim + layer.latent.value_dim)
         fitting = EXPANDED_BYTES // (self._width * TORCH_DTYPES[layer.dtype].itemsize)
         self._max_keys = max(limits.max_tokens, min(fitting, limits.max_requests * limits.max_seq_len))
@@ -32,8 +32,7 @@ class ExpandingKernel(Kernel):
     def plan(self, batch: Batch) -> None:
         self._chunks = list(chunks_of(batch, self._max_keys))
         slots = np.concatenate([chunk.slots for chunk in self._chunks], dtype=np.int32)
-        uploaded = upload(slots, torch.empty(len(slots), dtype=torch.int32, device=self._device))
-        self._slots = uploaded.split([len(chunk.slots) for chunk in self._chunks])
+        self._slots = on_device(slots, self._device).split([len(chunk.slots) for chunk in self._chunks])
         self._attention.plan([chunk.ragged for chunk in self._chunks])
 
     def run(
@@ -79,14 +78,14 @@ class ExpandingKernel(Kernel):
     def _expand(
         self, query: LatentQuery, pages: LayerPages, slots: torch.Tensor, room: torch.Tensor
     ) -> Expanded:
-        sizes, scale, product = self._heads, pages.keys.scale, room[: len(slots)]
+        scale, product = pages.keys.scale, room[: len(slots)]
         rows = pages.keys.data.flatten(0, 2)[slots].to(room.dtype)
-        latents, rotary = rows[:, : sizes.latent_dim], rows[:, sizes.latent_dim :]
+        latents, rotary = rows.tensor_split([pages.layout.latent_dim], 1)
         # Scaling the product, and not the latents, spares them a rounding.
-        product.addmm_(latents, query.up.flatten(0, 1).T, beta=0, alpha=scale)
+        product.addmm_(latents, query.up.weight.T, beta=0, alpha=scale)
         if scale != 1:
             rotary *= scale
-        keys, values = product.unflatten(1, (len(query.up), -1)).split([sizes.key_dim, sizes.value_dim], 2)
+        keys, values = query.up.split(product, 1)
         return Expanded(keys, rotary, values)
 
 

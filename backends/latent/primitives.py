@@ -6,12 +6,20 @@ receives (m, l) with l * exp(m) = the sum of exp(logit). A token that sees no ke
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 
 from fmha_serve.core.batch import Batch, Ints
+from fmha_serve.core.tensors import upload
+from fmha_serve.kvcache.codecs import encode_float
 from fmha_serve.kvcache.pools import LayerPages
+
+
+def on_device(values: NDArray[Any], device: str) -> torch.Tensor:
+    """A new tensor, filled without waiting. A graph cannot read it."""
+    return upload(values, torch.empty(values.size, dtype=torch.from_numpy(values).dtype, device=device))
 
 
 def visible_keys(batch: Batch) -> Ints:
@@ -24,6 +32,14 @@ def write_statistics(stats: torch.Tensor, log_sums: torch.Tensor) -> None:
     stats[..., 0], stats[..., 1] = log_sums, log_sums > -torch.inf
 
 
+def clear(is_empty: torch.Tensor, out: torch.Tensor, stats: torch.Tensor | None) -> None:
+    """Gives these tokens the results of seeing no key, whatever a kernel has left there."""
+    out.masked_fill_(is_empty[:, None, None], 0)
+    if stats is not None:
+        stats[..., 0].masked_fill_(is_empty[:, None], -torch.inf)
+        stats[..., 1].masked_fill_(is_empty[:, None], 0)
+
+
 class AbsorbedQuery(NamedTuple):
     """The two parts that meet those of a cached row. Each has its own token and head strides."""
 
@@ -32,6 +48,11 @@ class AbsorbedQuery(NamedTuple):
 
     rotary: torch.Tensor
     """[token, head, rotary]"""
+
+    def whole(self, dtype: torch.dtype) -> torch.Tensor:
+        """A copy in one part. Rounding it to FP8 saturates."""
+        whole = torch.cat(self, dim=2)
+        return whole if dtype == whole.dtype else encode_float(whole, dtype)
 
 
 class AbsorbedAttention(Protocol):
@@ -62,7 +83,7 @@ class Ragged(NamedTuple):
 
 
 class Expanded(NamedTuple):
-    """Keys and values in the queries' dtype. `keys` and `values` are views of one product, with gaps."""
+    """In the queries' dtype. `keys` and `values` are views of one product, so their rows have gaps."""
 
     keys: torch.Tensor
     """[key, head, key_dim]"""

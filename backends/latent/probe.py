@@ -2,7 +2,7 @@
 
 import torch
 
-from fmha_serve.backends.latent.query import LatentQuery
+from fmha_serve.backends.latent.query import LatentQuery, UpProjection
 from fmha_serve.backends.probe import MAX_LOGITS, Probe
 from fmha_serve.kvcache.pools import LayerPages
 from fmha_serve.kvcache.write import write_kv
@@ -17,17 +17,16 @@ class LatentProbe(Probe):
         assert sizes
         width = sizes.key_dim + layer.head_dim - sizes.latent_dim
         up = self._normal(layer.num_heads, sizes.key_dim + sizes.value_dim, sizes.latent_dim)
-        return LatentQuery(
-            self._normal(self.batch.num_tokens, layer.num_heads, width), up * sizes.latent_dim**-0.5
-        )
+        heads = self._normal(self.batch.num_tokens, layer.num_heads, width)
+        return LatentQuery(heads, UpProjection.of(up * sizes.latent_dim**-0.5, sizes.key_dim))
 
     def _reference(self, pages: LayerPages, request: int) -> torch.Tensor:
         """Absorbed, which in FP32 loses nothing, and takes no memory for each head and key."""
-        batch, layer, device = self.batch, self._layer, self.query.up.device
+        batch, layer, device = self.batch, self._layer, self.query.heads.device
         page_ids = torch.from_numpy(batch.page_ids[slice(*batch.page_starts[request : request + 2])])
         rows = pages.keys.read(page_ids.to(device), torch.float32)[0] * pages.keys.scale
         tokens = slice(*batch.query_starts[request : request + 2])
-        key_up, value_up = self.query.up.float().tensor_split([-layer.output_dim], 1)
+        key_up, value_up = (part.float() for part in self.query.up.by_head)
         positions = torch.from_numpy(batch.positions[tokens]).to(device)
         step = max(1, MAX_LOGITS // (layer.num_heads * max(rows.shape)))
         outputs = []

@@ -13,13 +13,14 @@ from fmha_serve.backends.latent.primitives import (
     DenseAttention,
     Expanded,
     Ragged,
+    clear,
+    on_device,
     visible_keys,
     write_statistics,
 )
 from fmha_serve.backends.sdpa.kernel import BACKENDS, MAX_SCORES
 from fmha_serve.core.batch import Batch, Ints, starts_of
 from fmha_serve.core.case import AttentionCase
-from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.pools import LayerPages
 
 
@@ -28,17 +29,13 @@ class SdpaAbsorbed(AbsorbedAttention):
         self._scale, self._device = case.layer.softmax_scale, case.device.torch_name
 
     def plan(self, batch: Batch) -> None:
-        self._batch = batch
-        page_ids, self._bounds = (
-            upload(values, torch.empty(len(values), dtype=torch.int64, device=self._device))
-            for values in (batch.page_ids, visible_keys(batch))
-        )
-        self._page_ids = page_ids.split(batch.page_counts.tolist())
+        self._batch, self._bounds = batch, on_device(visible_keys(batch), self._device)
+        self._page_ids = on_device(batch.page_ids, self._device).split(batch.page_counts.tolist())
 
     def run(
         self, query: AbsorbedQuery, pages: LayerPages, out: torch.Tensor, stats: torch.Tensor | None
     ) -> None:
-        batch, whole, scale = self._batch, torch.cat(query, dim=2), pages.keys.scale
+        batch, whole, scale = self._batch, query.whole(out.dtype), pages.keys.scale
         for tokens, page_ids, kv_len in zip(
             _runs(batch.query_lens), self._page_ids, batch.kv_lens, strict=True
         ):
@@ -107,4 +104,4 @@ def _attend(
         if stats is not None:
             logits = (rows.float() @ keys.float().mT * scale).masked_fill_(~mask, -torch.inf)
             write_statistics(stats[tokens], logits.logsumexp(-1).view(heads, -1).T)
-    out.masked_fill_((bounds == 0)[:, None, None], 0)
+    clear(bounds == 0, out, stats)

@@ -91,6 +91,3 @@ class DeepSeekV3(DeepSeekV2):
             groups=Groups(self.n_group, self.topk_group) if self.n_group > 1 else None,
             correction="gate.e_score_correction_bias",
         )
-
-
-DeepSeek = LatentModel  # until kimi.py imports the new name

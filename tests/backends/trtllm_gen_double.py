@@ -30,7 +30,7 @@ PYTHON_TYPES = {
     "int64_t": int,
     "bool": bool,
     "float": float,
-    "double": float,
+    "double": (int, float),
     "Variant<double, ffi::Tensor>": float,
 }
 
@@ -56,7 +56,7 @@ def install(monkeypatch):
     launches = []
 
     def launch(entry, *values):
-        launches.append(partial(run, bind(entry, values)))
+        launches.append(partial(run, bind(f"trtllm_paged_attention_{entry}", values)))
         launches[-1]()
 
     launcher = SimpleNamespace(
@@ -72,22 +72,22 @@ def install(monkeypatch):
 
 
 @cache
-def parameters(entry):
+def parameters(function):
     """The C++ type and the name of each parameter of a launcher."""
     import flashinfer
 
     source = (Path(flashinfer.__file__).parent / "data/csrc/trtllm_fmha_kernel_launcher.cu").read_text()
-    declaration = re.search(rf"void trtllm_paged_attention_{entry}\((.*?)\) {{", source, re.DOTALL)[1]
+    declaration = re.search(rf"void {function}\((.*?)\) {{", source, re.DOTALL)[1]
     return re.findall(r"(\w+(?:<[^>]*>)?)\s+(\w+)", declaration)
 
 
-def bind(entry, values):
-    call = SimpleNamespace(is_context=entry == "context")
-    for (kind, name), value in zip(parameters(entry), values, strict=True):
+def bind(function, values, unused=UNUSED):
+    call = SimpleNamespace(is_context=function.endswith("context"))
+    for (kind, name), value in zip(parameters(function), values, strict=True):
         optional = re.fullmatch(r"Optional<(.*)>", kind)
         if not (optional and value is None):
             assert isinstance(value, PYTHON_TYPES[optional[1] if optional else kind]), f"{name} is no {kind}"
-        assert name not in UNUSED or value == UNUSED[name], f"{name} is not modelled"
+        assert name not in unused or value == unused[name], f"{name} is not modelled"
         setattr(call, name, value)
     return call
 

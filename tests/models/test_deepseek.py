@@ -1,0 +1,110 @@
+"""DeepSeek against transformers, through the engine. On a GPU, if there is one."""
+
+import pytest
+import torch
+
+from fmha_serve.backends.latent import expanding
+from fmha_serve.core.batch import NO_SLOT
+from fmha_serve.core.case import Dtype
+from fmha_serve.core.device import detect_device
+from fmha_serve.core.errors import ConfigError
+from fmha_serve.kvcache.layout import PoolLayout
+from fmha_serve.kvcache.pools import allocate_pools
+from fmha_serve.kvcache.write import Destination
+from fmha_serve.models import latent_attention
+from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.linear import Norm
+from tests.engine.drafting import DRAFT_LEN, watch_drafts
+from tests.engine.driving import generate, greedy, random_prompts, start_engine
+from tests.engine.oracle import BF16_ERROR, EXACT_ERROR, HAS_GPU, PLATFORM, assert_serves_like, logits_by
+from tests.models.deepseek_models import V2, V2_LITE, V3, Mtp, build, publish
+
+MTP = {"decoding_type": "MTP", "max_draft_len": DRAFT_LEN}
+FP8_ERROR = 0.2
+
+
+@pytest.mark.parametrize("keys", [V2_LITE, V2, V3], ids=["V2-Lite", "V2", "V3"])
+def test_logits(tmp_path, monkeypatch, keys):
+    if keys is V2:  # prefixes are then expanded in several chunks
+        monkeypatch.setattr(expanding, "EXPANDED_BYTES", 0)
+    model = build(keys)
+    assert_serves_like(logits_by(model), publish(model, keys, tmp_path))
+
+
+def test_block_fp8_weights_with_mtp(tmp_path):
+    model = build(V3)
+    for layer in model.model.layers:  # so that each block's scale matters, the partial one's too
+        layer.self_attn.kv_a_proj_with_mqa.weight.data[256:] /= 2
+        layer.self_attn.kv_b_proj.weight.data[128:256, :128] /= 4
+    publish(model, V3, tmp_path, fp8=True, more=Mtp(model, V3).tensors())
+    assert_serves_like(logits_by(model), tmp_path, rounded_error=FP8_ERROR, speculative_config=MTP)
+
+
+def test_an_fp8_cache_keeps_latents_whose_gains_are_far_outside_its_range(tmp_path):
+    model = build(V3)
+    for layer, gain in zip(model.model.layers, (2.0**-12, 2.0**10), strict=True):
+        layer.self_attn.kv_a_layernorm.weight.data *= gain
+        layer.self_attn.kv_b_proj.weight.data /= gain
+    publish(model, V3, tmp_path)
+    assert_serves_like(logits_by(model), tmp_path, cache={"dtype": "fp8"}, rounded_error=FP8_ERROR)
+
+
+def test_mtp_drafts_as_its_plain_statement_does_and_changes_no_output(tmp_path):
+    model = build(V3)
+    model.lm_head.weight.data[4:] /= 16  # few tokens are likely, so that drafts are often right
+    mtp = Mtp(model, V3)
+    publish(model, V3, tmp_path, more=mtp.tensors())
+    engine = assert_serves_like(logits_by(model), tmp_path, speculative_config=MTP)
+    assert 0 < engine.stats.num_accepted_tokens < engine.stats.num_drafted_tokens
+
+    drafter, all_logits = engine._runner._drafter._model, []
+    logits_of, seen = drafter.logits, watch_drafts(engine)
+    drafter.logits = lambda hidden: all_logits.append(logits_of(hidden)) or all_logits[-1]
+    prompts = random_prompts(22, 54)[1:]  # as the engine has seen it, but for one token
+    prompts[0][32] += 1  # just after a page, whose last MTP slot then differs
+    [result] = generate(engine, prompts, greedy(12))
+    logits = torch.cat(all_logits).float().cpu()
+    errors = (logits - torch.cat([mtp.draft_logits(*each) for each in seen])).abs().amax(1)
+    assert [token for _, draft in seen for token in draft] == logits.argmax(1).tolist()
+    assert errors.quantile(0.75) < BF16_ERROR if HAS_GPU else errors.max() < EXACT_ERROR
+    if not HAS_GPU:  # in BF16, a near tie may go either way
+        assert result.tokens == generate(start_engine(tmp_path), prompts, greedy(12))[0].tokens
+
+
+def test_mtp_is_refused_where_the_checkpoint_has_no_such_layer(tmp_path):
+    with pytest.raises(ConfigError, match="has no MTP layer"):
+        start_engine(publish(build(V2_LITE), V2_LITE, tmp_path), speculative_config=MTP, **PLATFORM)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("DeepSeek-R1", 0.135234), ("DeepSeek-V2-Lite-Chat", 0.114721)])
+def test_the_published_models_are_served_with_yarns_softmax_scale(published_configs, name, scale):
+    config = read_model_config(str(published_configs / "models" / name))
+    assert not config.unserved()
+    assert config.layers()[0].softmax_scale == pytest.approx(scale, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "heads", "latent", "rotary", "is_turned"),
+    [
+        (torch.bfloat16, Dtype.BF16, 17, 512, 64, True),
+        (torch.float16, Dtype.FP8, 6, 512, 64, False),
+        (torch.float32, Dtype.FP32, 3, 96, 48, True),
+    ],
+)
+def test_the_fused_write_is_the_plain_one(dtype, kv_dtype, heads, latent, rotary, is_turned):
+    fused = pytest.importorskip("fmha_serve.models.kernels.latent_write").rotate_and_write
+    device, layout = detect_device(), PoolLayout(1, latent + rotary, 16, kv_dtype, latent_dim=latent)
+    torch.manual_seed(0)
+    with torch.device(device.torch_name):
+        projected = torch.randn(4, heads * (32 + rotary) + layout.head_dim).to(dtype)
+        projected[3, -1] = torch.nan
+        angles, norm = torch.randn(4, is_turned * rotary // 2), Norm(torch.rand(latent).to(dtype) + 1, 0.1)
+        slots, turns = torch.tensor([47, NO_SLOT, 16, 30]), torch.polar(torch.tensor(1.2), angles)
+    results = []
+    for write in (fused, latent_attention.rotate_and_write):
+        pages = allocate_pools({0: layout}, 3, device, {0: (0.01, 1.0)})[0]
+        queries, rows = projected.clone().tensor_split([-layout.head_dim], 1)
+        write(queries.unflatten(1, (heads, -1)), rows, turns, norm, Destination(pages, slots))
+        results.append((queries, pages.keys.data.float()))
+    step = 2 * torch.finfo(pages.keys.data.dtype).eps
+    torch.testing.assert_close(*results, rtol=step, atol=1e-5 + step / 8)
