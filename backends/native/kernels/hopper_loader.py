@@ -27,6 +27,20 @@ def ring_slot(ring, count):
     return count - laps.to(gl.int32) * ring.tiles.shape[0], laps.to(gl.int32) & 1
 
 
+@gluon.jit
+def await_room(ring, count):
+    """Waits until the slot of the `count`-th tile is free, and gives it."""
+    slot, phase = ring_slot(ring, count)
+    mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+    return slot
+
+
+@gluon.jit
+def report_filled(ring, slot):
+    barrier()  # one thread reports for all four warps
+    mbarrier.arrive(ring.filled.index(slot), count=1)
+
+
 class _Cursor(NamedTuple):
     """The next tile to copy. It runs on from one segment into the next, ahead of the other warpgroups."""
 
@@ -96,8 +110,7 @@ def _advance(cursor, offsets, plan, TILE: gl.constexpr, G: gl.constexpr):
 def _copy_tile(ring, buffers, count, exists, side, place, head, G: gl.constexpr):
     RUNS: gl.constexpr = place[0].shape[0]
     if exists:
-        slot, phase = ring_slot(ring, count)
-        mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+        slot = await_room(ring, count)
         for part in gl.static_range(len(buffers)):
             tile = buffers[part].index(slot)
             runs = tile.reshape([RUNS, tile.shape[0] // RUNS, tile.shape[1]])
@@ -126,13 +139,11 @@ def _unpack_tile(ring, count, exists, packed, stage, side, next_place, G: gl.con
         scales = gl.convert_layout(scales, LAYOUT, assert_trivial=True)
 
     if exists:
-        slot, phase = ring_slot(ring, count)
-        mbarrier.wait(ring.drained.index(slot), phase ^ 1)
+        slot = await_room(ring, count)
         tile = ring.tiles.index(slot)
         tile.store(unpack_rows(words, scales, gl.float16, PAIRS, G.HAS_FP8).reshape(tile.shape))
         fence_async_shared()
-        barrier()
-        mbarrier.arrive(ring.filled.index(slot), count=1)
+        report_filled(ring, slot)
     # After the fence, which would wait for it.
     paging.start_packed_copy(packed, stage, side, next_place)
     async_copy.commit_group()

@@ -1,0 +1,1 @@
+"""Triton kernels for absorbed attention over a latent cache."""
