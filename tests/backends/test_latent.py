@@ -23,7 +23,7 @@ from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import write_kv
 from tests.backends import latent_doubles, reference
 from tests.backends.deployed import BF16_ROUNDING, EXACT_QUERY_BOUNDS, FP8_QUERY_BOUNDS, MAX_RELATIVE_L2
-from tests.backends.platforms import Platform, gpu_on_cpu, interpret_kernels
+from tests.backends.platforms import Platform, gpu_on_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an experimental FlashInfer API")
 
@@ -35,18 +35,17 @@ FP8_SCALE = 0.017
 MAX_RELATIVE_L2_WITH_FP8_QUERIES = 0.04  # TensorRT-LLM's
 
 PLATFORMS = [Platform(library.name, DEVICE) for library in latent.LIBRARIES]
-if not DEVICE.is_gpu:
+if not DEVICE.is_gpu:  # the interpreter is too slow for `native` here, and runs its primitives alone
     PLATFORMS = [
         Platform("sdpa", CPU),
-        Platform("native", gpu_on_cpu(90), interpret_kernels, dtype=Dtype.FP16),
         Platform("flashinfer_trtllm_gen", gpu_on_cpu(100), latent_doubles.install_trtllm_gen),
         Platform("prims_ts", gpu_on_cpu(107), latent_doubles.install_prims_ts),
     ]
 
 
-def mla(heads, sizes=SIZES[0], dtype=Dtype.BF16):
+def mla(heads, sizes=SIZES[0]):
     shape = LatentHeads(512, sizes[0] - 64, sizes[1])
-    return LayerSpec(heads, 1, 576, dtype, LayerKind.MLA, scale=1.1 * sizes[0] ** -0.5, latent=shape)
+    return LayerSpec(heads, 1, 576, kind=LayerKind.MLA, scale=1.1 * sizes[0] ** -0.5, latent=shape)
 
 
 def cases(on_gpu, on_cpu, where=lambda library: True):
@@ -54,9 +53,8 @@ def cases(on_gpu, on_cpu, where=lambda library: True):
     found = []
     for platform, row in itertools.product(PLATFORMS, on_gpu if DEVICE.is_gpu else on_cpu):
         heads, sizes, kv_dtype, page_size, new = row
-        layer, kv_dtype = platform.adapt(mla(heads, sizes), kv_dtype)
         phase = {0: PREFILL, 1: DECODE}.get(new, VERIFY)
-        case = AttentionCase(layer, phase, page_size, kv_dtype, platform.device, new or 1)
+        case = AttentionCase(mla(heads, sizes), phase, page_size, kv_dtype, platform.device, new or 1)
         library = library_for(platform.library, case)
         if not any(library.refusals(case)) and where(library):
             label = f"{platform}-{heads}x{sizes[0]}x{sizes[1]}-{kv_dtype}-page{page_size}-{phase}{new or ''}"
