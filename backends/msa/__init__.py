@@ -68,25 +68,27 @@ class _Msa(_SparseLibrary):
         if layer.group_size > MAX_GROUP:
             yield Refusal(f"takes at most {MAX_GROUP} query heads for each KV head, not {layer.group_size}")
 
+    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
+        from fmha_serve.backends.msa.decode import SparseDecodeKernel
+        from fmha_serve.backends.msa.prefill import SparsePrefillKernel
+
+        return (SparsePrefillKernel if case.phase is Phase.PREFILL else SparseDecodeKernel)(case, limits)
+
 
 class MsaPrefill(_Msa):
     name = "msa_prefill"
     phases = (Phase.PREFILL,)
-
-    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
-        from fmha_serve.backends.msa.prefill import SparsePrefillKernel
-
-        return SparsePrefillKernel(case, limits)
 
 
 class MsaDecode(_Msa):
     name = "msa_decode"
     phases = (Phase.DECODE, Phase.VERIFY)
 
-    def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
-        from fmha_serve.backends.msa.decode import SparseDecodeKernel
 
-        return SparseDecodeKernel(case, limits)
+class SparseNative(_Msa):
+    """The same kernels, so that an exact list with `native` or `fallback` serves the whole model."""
+
+    name = "native"
 
 
-LIBRARIES: tuple[type[FmhaLibrary], ...] = (MsaPrefill, MsaDecode, SparseSdpa)
+LIBRARIES: tuple[type[FmhaLibrary], ...] = (MsaPrefill, MsaDecode, SparseNative, SparseSdpa)

@@ -13,6 +13,7 @@ import torch
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.msa import tiling
 from fmha_serve.backends.msa.kernels.by_block import attend_by_block
+from fmha_serve.backends.msa.kernels.by_block_hopper import attend_by_block_on_hopper
 from fmha_serve.backends.msa import plan as planning
 from fmha_serve.backends.msa.picker import BlockPicker
 from fmha_serve.backends.msa.plan import TOKEN_GRAIN, Chunk, round_up
@@ -59,11 +60,11 @@ class SparsePrefillKernel(Kernel):
         shape, dim = tiling.attend_shape(case), layer.head_dim
         geometry = Geometry(layer.num_kv_heads, layer.group_size, dim, BLOCK_DIM=dim, PAGE=case.page_size)
         geometry = for_cache(geometry, case.kv_dtype, case.device)
+        self._attend = attend_by_block_on_hopper if shape.stages == 0 else attend_by_block
         self._programs = torch.cuda.get_device_properties().multi_processor_count * shape.programs_per_sm
-        self._attend_options = constants_of(geometry._replace(OVERLAPPED=False)) | {
-            "TOP": self._top,
+        self._attend_options = constants_of(geometry._replace(PICKS=self._top, OVERLAPPED=False)) | {
             "ROWS": shape.rows,
-            "STAGES": shape.stages,
+            "num_stages": shape.stages,
             "num_warps": shape.warps,
         } | shape.extra
         # To the merge, each KV head of a token is a token.
@@ -114,6 +115,6 @@ class SparsePrefillKernel(Kernel):
             picks = self._picks[: layer.num_kv_heads * chunk.num_tokens * self._top].sort()
             for first_head, num_heads, merges_at in rounds:
                 where = self._table, chunk_at, chunk.num_tokens, first_head, num_heads
-                attend_by_block[(self._programs,)](*tensors, *picks, *where, *numbers, **self._attend_options)
+                self._attend[(self._programs,)](*tensors, *picks, *where, *numbers, **self._attend_options)
                 grid = num_heads * chunk.num_tokens, -(-layer.group_size // tiling.MERGE.heads), layer.head_dim // tiling.MERGE.dims
                 merge_parts[grid](results, self._table[merges_at:], **self._merge_options)

@@ -34,4 +34,4 @@ def select_shape(case: AttentionCase) -> SelectShape:
 
 
 def attend_shape(case: AttentionCase) -> Shape:
-    return Shape(64, 2, 4, 2)
+    return Shape(64, 0, 4, 3, {"maxnreg": 168}) if case.device.sm == 90 else Shape(64, 2, 4, 2)
