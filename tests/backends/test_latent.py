@@ -23,7 +23,7 @@ from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import write_kv
 from tests.backends import latent_doubles, reference
 from tests.backends.deployed import BF16_ROUNDING, EXACT_QUERY_BOUNDS, FP8_QUERY_BOUNDS, MAX_RELATIVE_L2
-from tests.backends.platforms import Platform, gpu_on_cpu
+from tests.backends.platforms import Platform, gpu_on_cpu, interpret_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an experimental FlashInfer API")
 
@@ -35,17 +35,18 @@ FP8_SCALE = 0.017
 MAX_RELATIVE_L2_WITH_FP8_QUERIES = 0.04  # TensorRT-LLM's
 
 PLATFORMS = [Platform(library.name, DEVICE) for library in latent.LIBRARIES]
-if not DEVICE.is_gpu:  # the interpreter is too slow for `native` here, and runs its primitives alone
+if not DEVICE.is_gpu:
     PLATFORMS = [
         Platform("sdpa", CPU),
+        Platform("native", gpu_on_cpu(90), interpret_kernels, dtype=Dtype.FP16),
         Platform("flashinfer_trtllm_gen", gpu_on_cpu(100), latent_doubles.install_trtllm_gen),
         Platform("prims_ts", gpu_on_cpu(107), latent_doubles.install_prims_ts),
     ]
 
 
-def mla(heads, sizes=SIZES[0]):
+def mla(heads, sizes=SIZES[0], dtype=Dtype.BF16):
     shape = LatentHeads(512, sizes[0] - 64, sizes[1])
-    return LayerSpec(heads, 1, 576, kind=LayerKind.MLA, scale=1.1 * sizes[0] ** -0.5, latent=shape)
+    return LayerSpec(heads, 1, 576, dtype, LayerKind.MLA, scale=1.1 * sizes[0] ** -0.5, latent=shape)
 
 
 def cases(on_gpu, on_cpu, where=lambda library: True):
@@ -53,13 +54,19 @@ def cases(on_gpu, on_cpu, where=lambda library: True):
     found = []
     for platform, row in itertools.product(PLATFORMS, on_gpu if DEVICE.is_gpu else on_cpu):
         heads, sizes, kv_dtype, page_size, new = row
+        layer, kv_dtype = platform.adapt(mla(heads, sizes), kv_dtype)
         phase = {0: PREFILL, 1: DECODE}.get(new, VERIFY)
-        case = AttentionCase(mla(heads, sizes), phase, page_size, kv_dtype, platform.device, new or 1)
+        case = AttentionCase(layer, phase, page_size, kv_dtype, platform.device, new or 1)
         library = library_for(platform.library, case)
         if not any(library.refusals(case)) and where(library):
             label = f"{platform}-{heads}x{sizes[0]}x{sizes[1]}-{kv_dtype}-page{page_size}-{phase}{new or ''}"
             found.append(pytest.param((platform, case), id=label))
     return pytest.mark.parametrize("layer", found, indirect=True)
+
+
+def is_quick(library):
+    """Not under Triton's interpreter, which is kept for the tests that are about one primitive."""
+    return DEVICE.is_gpu or library.name != "native"
 
 
 def long(tokens):
@@ -170,7 +177,7 @@ EVERY_GENERATION = [
 ] + [(16, SIZES[1], BF16, 16, 1), (12, SIZES[2], FP8, 64, 6)]
 
 
-@cases(EVERY_PREFILL, [(6, SIZES[0], FP8, 32, 0)])
+@cases(EVERY_PREFILL, [(6, SIZES[0], FP8, 32, 0)], where=is_quick)
 @pytest.mark.parametrize("kind", ["fresh", "cached prefix", "chunked"])
 def test_prefill(layer, kind, monkeypatch):
     requests = [(0, long(517)), (0, 1), (0, long(128))]
@@ -206,7 +213,7 @@ def test_values_with_nan_between_their_rows_are_read_in_place(layer, causal):
     layer.check([torch.cat(parts) for parts in zip(*results, strict=True)], out, stats)
 
 
-@cases(EVERY_GENERATION, [(12, SIZES[0], BF16, 64, 1), (6, SIZES[2], FP8, 32, 8)])
+@cases(EVERY_GENERATION, [(12, SIZES[0], BF16, 64, 1), (6, SIZES[2], FP8, 32, 8)], where=is_quick)
 def test_decode_and_verify_groups_that_cross_a_page(layer):
     page_size, new = layer.case.page_size, layer.case.query_len
     cached = [long(3000), 0, page_size - new, page_size - new + 1, 2 * page_size - 1]
