@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from fmha_serve.models.families.kimi import Kimi
 from fmha_serve.models.linear import Norm
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.weights import Weights
@@ -31,4 +32,8 @@ class Stream:
 
 def load_stream(config: ModelConfig, weights: Weights, model: str) -> Callable[[torch.Tensor], Stream]:
     """What starts a stream from the embedded tokens. `model` is the start of the tensors' names."""
+    if isinstance(config, Kimi) and config.attn_res_block_size:
+        from fmha_serve.models.attention_residuals import load_snapshot_stream  # no other model loads it
+
+        return load_snapshot_stream(config, weights, model)
     return Stream

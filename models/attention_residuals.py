@@ -1,0 +1,107 @@
+"""Kimi K3's stream: each half of a layer reads a learned mix of snapshots and a running sum.
+
+The candidates v are the snapshots, one for each block of layers, and then the sum since the last of them.
+
+    mix = sum of softmax(scorer . rms_norm(v)) * v
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from fmha_serve.models.families.kimi import Kimi
+from fmha_serve.models.linear import Norm
+from fmha_serve.models.stream import Input, Stream
+from fmha_serve.models.weights import Weights
+
+
+def mix_and_norm(
+    snapshots: torch.Tensor,
+    residual: torch.Tensor,
+    addend: torch.Tensor | None,
+    scorer: Norm,
+    norm: Norm,
+    *,
+    is_persistent: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives the last candidate, which is `residual` itself or else a new sum, and the normed mix.
+
+    `snapshots` is [1 to 8, token, hidden], and all tensors are contiguous. A candidate's score is the sum of
+    what `scorer` makes of it: its weight is the score's norm times its projection, in FP32.
+    """
+    if residual.is_cuda:
+        from fmha_serve.models.kernels import residual_mix  # a CPU install has no Triton
+
+        mixed: tuple[torch.Tensor, torch.Tensor] = residual_mix.mix_and_norm(
+            snapshots, residual, addend, scorer, norm, is_persistent
+        )
+        return mixed
+    updated = residual if addend is None else residual + addend
+    candidates = torch.cat([snapshots, updated[None]]).float()
+    scores = F.rms_norm(candidates, candidates.shape[-1:], eps=scorer.eps) @ scorer.weight
+    return updated, norm((scores.softmax(0)[..., None] * candidates).sum(0).to(residual.dtype))
+
+
+@dataclass(frozen=True)
+class Scorers:
+    attention: dict[int, Norm]
+    """By layer. The first has none, since the embedding is its only candidate."""
+
+    feed_forward: dict[int, Norm]
+    output: Norm
+
+
+class SnapshotStream(Stream):
+    """The running sum lies right after the snapshots, so that it becomes one without being copied."""
+
+    def __init__(
+        self, scorers: Scorers, block_size: int, is_persistent: bool, embedded: torch.Tensor
+    ) -> None:
+        self._scorers, self._block_size, self._is_persistent = scorers, block_size, is_persistent
+        num_blocks = -(-len(scorers.feed_forward) // block_size)
+        self._candidates = embedded.new_empty(num_blocks + 1, *embedded.shape)
+        self._num_snapshots = 0
+        super().__init__(self._candidates[0].copy_(embedded))
+
+    def before_attention(self, number: int, norm: Norm) -> Input:
+        values = (self._mix(self._scorers.attention[number], norm), None) if number else (self.residual, norm)
+        if number % self._block_size == 0:
+            self._num_snapshots += 1
+            self.residual = self._candidates[self._num_snapshots].zero_()
+        return values
+
+    def before_feed_forward(self, number: int, norm: Norm) -> Input:
+        return self._mix(self._scorers.feed_forward[number], norm), None
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self._candidates = self._candidates.index_select(1, rows)
+        self.residual = self._candidates[self._num_snapshots]
+
+    def end(self, norm: Norm) -> torch.Tensor:
+        return self._mix(self._scorers.output, norm)
+
+    def _mix(self, scorer: Norm, norm: Norm) -> torch.Tensor:
+        # There is no addend: a layer's last matrix product has added its result to the sum.
+        snapshots = self._candidates[: self._num_snapshots]
+        return mix_and_norm(snapshots, self.residual, None, scorer, norm, is_persistent=self._is_persistent)[
+            1
+        ]
+
+
+def load_snapshot_stream(config: Kimi, weights: Weights, model: str) -> Callable[[torch.Tensor], Stream]:
+    def scorer(name: str) -> Norm:
+        gain = weights.read(f"{model}.{name}_norm.weight", config.hidden_size, dtype=torch.float32)
+        projection = weights.read(f"{model}.{name}_proj.weight", 1, config.hidden_size, dtype=torch.float32)
+        return Norm(gain * projection[0], config.rms_norm_eps)
+
+    assert config.attn_res_block_size
+    numbers = range(config.num_hidden_layers)
+    scorers = Scorers(
+        {number: scorer(f"layers.{number}.self_attention_res") for number in numbers[1:]},
+        {number: scorer(f"layers.{number}.mlp_res") for number in numbers},
+        scorer("output_attn_res"),
+    )
+    return partial(SnapshotStream, scorers, config.attn_res_block_size, config.attn_res_is_persistent)
