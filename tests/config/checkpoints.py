@@ -17,17 +17,35 @@ LLAMA = {
     "torch_dtype": "bfloat16",
 }
 
-# MiniMax-M3's attention shape with its dense layers only, and a drafter of the same shape.
-M3_SHAPE = {**LLAMA, "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
-DENSE_M3 = {
+# MiniMax-M3's attention, with two sparse layers in place of 57.
+M3 = {
     "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
     "text_config": {
-        **M3_SHAPE,
-        "num_hidden_layers": 3,
-        "sparse_attention_config": {"sparse_attention_freq": [0, 0, 0]},
+        **LLAMA,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "partial_rotary_factor": 0.5,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 0, 0, 1, 1]},
     },
 }
-EAGLE3 = {**M3_SHAPE, "architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+# Its drafter, from what is reported of it: no config.json is at hand.
+M3_EAGLE3 = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "vocab_size": 200064,
+    "hidden_size": 6144,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 1048576,
+    "rope_theta": 5e6,
+    "fc_norm": True,
+    "norm_output": True,
+}
+EAGLE3 = M3_EAGLE3 | {"hidden_size": LLAMA["hidden_size"], "vocab_size": LLAMA["vocab_size"]}
+DENSE_M3 = M3
 
 
 def write_checkpoint(folder, config=LLAMA, **changes):

@@ -4,22 +4,23 @@ import re
 
 import pytest
 
-from tests.config.checkpoints import run_cli
+from tests.config.checkpoints import M3_EAGLE3, run_cli, write_checkpoint
 
 TABLE = "Attention routes of"
 DRAFT = "--set=speculative_config.speculative_model={models}/Qwen3-8B-Eagle3"
+M3_DRAFT = "--set=speculative_config.speculative_model={m3_draft}"
 
 # There is no Llama 4 config at hand, so its files run with Llama 3.1.
 FILES = {
-    "deepseek-r1-latency": ("DeepSeek-R1", [], "draft layer 61 (verify"),
-    "deepseek-r1-throughput": ("DeepSeek-R1", [], "serves this mla layer"),
+    "deepseek-r1-latency": ("DeepSeek-R1", [], TABLE),
+    "deepseek-r1-throughput": ("DeepSeek-R1", [], TABLE),
     "gpt-oss-120b-b200-1k1k-conc256": ("gpt-oss-120b", [], TABLE),
     "gpt-oss-120b-latency": ("gpt-oss-120b", [], TABLE),
     "kimi-k3-helix16-gen": ("Kimi-K3", [], "context_parallel_size asks for context parallelism"),
     "llama-4-maverick-eagle3": ("Llama-3.1-8B", [DRAFT], TABLE),
     "llama-4-scout": ("Llama-3.1-8B", [], TABLE),
-    "minimax-m3-rubin-tp2-eagle3": ("MiniMax-M3-NVFP4", [DRAFT], "target layers 3-59"),
-    "minimax-m3-throughput": ("MiniMax-M3", [], "serves this sparse layer"),
+    "minimax-m3-rubin-tp2-eagle3": ("MiniMax-M3-NVFP4", [M3_DRAFT], TABLE),
+    "minimax-m3-throughput": ("MiniMax-M3", [], TABLE),
     "qwen3-single-gpu": ("Qwen3-0.6B", [], TABLE),
 }
 
@@ -48,7 +49,7 @@ def test_a_file_and_its_variants_give_one_table_or_one_refusal(
     def check(content):
         path.write_bytes(content)
         caplog.clear()
-        extra = [word.format(models=models) for word in words]
+        extra = [word.format(models=models, m3_draft=write_checkpoint(tmp_path, M3_EAGLE3)) for word in words]
         return run_cli(
             capsys, "check", models / model, "--sm", 107, "--config", path, *extra
         ), caplog.messages

@@ -144,7 +144,10 @@ def test_declared_quantization(tmp_path, declared, weights, kv_cache):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({**LLAMA, "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel.*It serves LlamaFor"),
+        (
+            json.dumps({**LLAMA, "architectures": ["GPT2LMHeadModel"]}),
+            "GPT2LMHeadModel, which fmha-serve does not support",
+        ),
         (json.dumps({**LLAMA, "vocab_size": None}), "vocab_size: field required"),
         (json.dumps({**LLAMA, "num_attention_heads": 0}), "num_attention_heads is 0"),
         (json.dumps({**LLAMA, "num_key_value_heads": 3}), r"\nnum_attention_heads \(8\) is not a multiple"),

@@ -8,11 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_serve.backends.registry import libraries, library_for
-from fmha_serve.core.case import PAGE_SIZES, Dtype, LayerKind, LayerSpec, Phase, Role, ScaleOrder
+from fmha_serve.core.case import (
+    PAGE_SIZES,
+    BlockSparsity,
+    Dtype,
+    LatentHeads,
+    LayerKind,
+    LayerSpec,
+    Phase,
+    Role,
+    ScaleOrder,
+)
 from fmha_serve.core.device import CPU, KNOWN_SMS, Device, describe_gpu
 from fmha_serve.core.errors import SetupError
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager
-from fmha_serve.selector.rules import MINIMAX_M3_MSA
+from fmha_serve.selector.rules import HYBRID_CACHE, MINIMAX_M3_MSA
 from fmha_serve.selector.selector import Selector
 from tests.selector.routing import FA2, FA3, LLAMA, TRTLLM_GEN, XQA, served_by, set_up
 
@@ -89,9 +99,10 @@ def test_a_head_size_that_a_library_lacks_is_a_refusal(library, sm, head_dim):
         )
 
 
-def test_a_pinned_layer_ignores_the_chain():
-    manager = set_up("native", H100, [replace(LLAMA, pinned_library="sdpa"), LLAMA])
-    assert served_by(manager) == ["sdpa"] * 3 + ["native"] * 3
+@pytest.mark.parametrize(("sm", "library"), [(90, "native"), (100, "sdpa"), (103, "sdpa"), (107, "sdpa")])
+def test_a_pinned_layer_ignores_the_chain_where_pins_hold(sm, library):
+    manager = set_up("native", describe_gpu(sm), [replace(LLAMA, pinned_library="sdpa"), LLAMA])
+    assert served_by(manager) == [library] * 3 + ["native"] * 3
 
 
 def test_one_error_holds_every_fault_and_every_reason():
@@ -117,6 +128,15 @@ devices = st.just(CPU) | st.builds(
 )
 
 
+def of_kind(spec, kind):
+    differences = {
+        LayerKind.MLA: {"num_kv_heads": 1, "head_dim": 576, "latent": LatentHeads(512, 128, 128)},
+        LayerKind.SPARSE: {"sparsity": BlockSparsity(128, 128, 16)},
+        LayerKind.RECURRENT: {"num_kv_heads": spec.num_heads, "conv_taps": 4},
+    }
+    return replace(spec, kind=kind, **differences.get(kind, {}))
+
+
 @st.composite
 def models(draw):
     dtype = draw(st.sampled_from([Dtype.BF16, Dtype.BF16, Dtype.FP16, Dtype.FP32]))
@@ -126,13 +146,13 @@ def models(draw):
         num_kv_heads=st.sampled_from([1, 2]),
         head_dim=st.sampled_from([128, 128, 64, 72, 80, 256, 512]),
         dtype=st.just(dtype),
-        kind=st.sampled_from([LayerKind.GQA] * 9 + [*LayerKind]),
         role=st.sampled_from(Role),
         window=st.sampled_from([None, 128]),
         has_sinks=st.booleans(),
         pinned_library=st.sampled_from([None] * 5 + ["sdpa"]),
     )
-    distinct = draw(st.lists(specs, min_size=1, max_size=2))
+    kinds = st.sampled_from([LayerKind.GQA] * 6 + [*LayerKind])
+    distinct = draw(st.lists(st.builds(of_kind, specs, kinds), min_size=1, max_size=2))
     pairs = st.tuples(st.sampled_from(distinct), st.sampled_from([dtype, Dtype.NVFP4, *Dtype]))
     return [CachedLayer(i, *pair) for i, pair in enumerate(draw(st.lists(pairs, min_size=1, max_size=3)))]
 
@@ -164,7 +184,7 @@ def assert_complete(manager, draft_len):
             assert not list(library.refusals(case))
             is_nvfp4 = case.kv_dtype.of_values is Dtype.NVFP4
             assert route.scale_order in (library.scale_orders if is_nvfp4 else [ScaleOrder.LINEAR])
-            if case.device.sm == 107 and route.library != "sdpa":
+            if case.device.sm == 107 and route.library != "sdpa" and case.layer.kind is LayerKind.GQA:
                 assert (route.library == TRTLLM_GEN) == (case.page_size == 128)
 
 
@@ -172,7 +192,7 @@ def assert_complete(manager, draft_len):
 @given(chains, devices, models(), st.sampled_from([128, *PAGE_SIZES]), st.sampled_from([0, 3]), st.booleans())
 def test_setup_routes_every_case_or_fails_with_fixes_that_work(chain, device, layers, page, draft_len, is_m3):
     def faults_with(chain, device):
-        selector = Selector(chain, frozenset([MINIMAX_M3_MSA] if is_m3 else []))
+        selector = Selector(chain, frozenset([HYBRID_CACHE, MINIMAX_M3_MSA] if is_m3 else []))
         try:
             assert_complete(KVCacheManager(layers, page, device, selector, draft_len), draft_len)
         except SetupError as error:

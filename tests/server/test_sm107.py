@@ -4,16 +4,19 @@ The checkpoints hold config.json alone, so no outcome can depend on a weight hav
 """
 
 import json
+import os
 import re
 import shlex
 
 import pytest
+import yaml
 
 from fmha_serve.config.settings import Settings
+from fmha_serve.config.tree import merged
 from fmha_serve.core.device import describe_gpu
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine.deployment import plan_deployment
-from tests.config.checkpoints import DENSE_M3, EAGLE3, run_cli, write_checkpoint
+from tests.config.checkpoints import EAGLE3, M3, M3_EAGLE3, run_cli, write_checkpoint
 
 VARIABLE = "TLLM_FMHA_LIBS"
 TRTLLM_GEN = "flashinfer_trtllm_gen"
@@ -46,42 +49,48 @@ def set_up(request, tmp_path, capsys):
     return through_check if request.param == "check" else through_manager
 
 
-@pytest.fixture
-def m3(tmp_path):
-    """The keys of a MiniMax-M3 deployment on two ranks."""
+@pytest.fixture(params=["small", "published"])
+def m3(request, tmp_path):
+    """The keys of a MiniMax-M3 deployment on two ranks. The published files may be absent."""
+    if request.param == "published":
+        configs, drafter = request.getfixturevalue("published_configs"), M3_EAGLE3
+        stated = yaml.safe_load((configs / "trtllm" / "minimax-m3-rubin-tp2-eagle3.yaml").read_text())
+        stated["model"] = str(configs / "models" / "MiniMax-M3-NVFP4")
+    else:
+        drafter = EAGLE3
+        stated = {
+            "model": write_checkpoint(tmp_path / "m3", M3),
+            "tensor_parallel_size": 2,
+            "sparse_attention_config": MSA,
+            "speculative_config": {"decoding_type": "Eagle3", "max_draft_len": 3},
+        }
 
     def keys(draft, kv_dtype):
         speculation = draft and {
-            "decoding_type": "Eagle3",
-            "max_draft_len": 3,
-            "speculative_model": write_checkpoint(tmp_path / "draft", EAGLE3),
+            "speculative_model": write_checkpoint(tmp_path / "draft", drafter),
             "eagle3_one_model": draft == "shared",
         }
-        return {
-            "model": write_checkpoint(tmp_path / "m3", DENSE_M3),
-            "tensor_parallel_size": 2,
-            "kv_cache_config": {"dtype": kv_dtype},
-            "sparse_attention_config": MSA,
-            "speculative_config": speculation,
-        }
+        return merged(stated, {"kv_cache_config": {"dtype": kv_dtype}, "speculative_config": speculation})
 
     return keys
 
 
-def served(report, role):
-    return [
-        (route["phase"], route["page_size"], route["kv_dtype"], route["library"])
+def assert_the_whole_table(report, kv_dtype, phases=("prefill", "decode", "verify"), sparse_dtype=None):
+    """Dense layers, sparse ones from layer 3 on, and with a verify phase the draft."""
+    dense_dtype = "fp8" if kv_dtype == "nvfp4" else kv_dtype
+    # Our sparse kernels also answer to the name of all our kernels.
+    is_native = re.search("fallback|native", os.environ.get(VARIABLE, ""))
+    sparse = dict.fromkeys(phases, "native" if is_native else "msa_decode")
+    sparse["prefill"] = "native" if is_native else "msa_prefill"
+    assert [
+        (route["role"], route["layers"] == [0, 1, 2], route["phase"], route["kv_dtype"], route["library"])
         for route in report["routes"]
-        if route["role"] == role
+    ] == [
+        *(("target", True, phase, dense_dtype, "sdpa") for phase in phases),
+        *(("target", False, phase, sparse_dtype or kv_dtype, sparse[phase]) for phase in phases),
+        *(("draft", False, phase, dense_dtype, TRTLLM_GEN) for phase in phases if "verify" in phases),
     ]
-
-
-def assert_the_draft_is_on_trtllm_gen(report, kv_dtype):
-    kv_dtype = "fp8" if kv_dtype == "nvfp4" else kv_dtype
-    for role, library in [("draft", TRTLLM_GEN), ("target", "sdpa")]:
-        assert served(report, role) == [
-            (phase, 128, kv_dtype, library) for phase in ("prefill", "decode", "verify")
-        ]
+    assert {route["page_size"] for route in report["routes"]} == {128}
 
 
 def apply_fixes(error, monkeypatch):
@@ -122,14 +131,14 @@ def test_trtllm_gen_declines_ordinary_pages(set_up, tmp_path, kv_dtype, page_siz
 def test_m3_without_a_draft_starts_on_sdpa(set_up, m3, monkeypatch, kv_dtype, chain, flashinfer):
     monkeypatch.setenv(VARIABLE, chain)
     report = set_up(flashinfer=flashinfer, **m3(None, kv_dtype))
-    assert [(route["layers"], route["library"]) for route in report["routes"]] == [([0, 1, 2], "sdpa")] * 2
+    assert_the_whole_table(report, kv_dtype, phases=("prefill", "decode"))
 
 
 @pytest.mark.parametrize("chain", ["", f"{TRTLLM_GEN},fallback", f"+{TRTLLM_GEN}"])
 @pytest.mark.parametrize(("draft", "kv_dtype"), DRAFTS)
 def test_trtllm_gen_serves_every_draft_step(set_up, m3, monkeypatch, draft, kv_dtype, chain):
     monkeypatch.setenv(VARIABLE, chain)
-    assert_the_draft_is_on_trtllm_gen(set_up(**m3(draft, kv_dtype)), kv_dtype)
+    assert_the_whole_table(set_up(**m3(draft, kv_dtype)), kv_dtype)
 
 
 @pytest.mark.parametrize(
@@ -150,14 +159,12 @@ def test_an_error_names_a_fix_that_works(set_up, m3, monkeypatch, draft, kv_dtyp
     monkeypatch.setenv(VARIABLE, chain)
     with pytest.raises(SetupError) as error:
         set_up(flashinfer=flashinfer, **m3(draft, kv_dtype))
-    for fact in ("draft layer 3", "SM107", "page size 128", TRTLLM_GEN, cause):
+    for fact in ("draft layer", "SM107", "page size 128", TRTLLM_GEN, cause):
         assert fact in str(error.value)
     assert "target layer" not in str(error.value)
 
     installs = apply_fixes(error.value, monkeypatch)
-    assert_the_draft_is_on_trtllm_gen(
-        set_up(flashinfer=flashinfer or installs, **m3(draft, kv_dtype)), kv_dtype
-    )
+    assert_the_whole_table(set_up(flashinfer=flashinfer or installs, **m3(draft, kv_dtype)), kv_dtype)
 
 
 def test_one_fix_mends_a_target_and_a_separate_draft(set_up, tmp_path, monkeypatch):
@@ -191,4 +198,4 @@ def test_only_msa_exempts_m3_from_the_nvfp4_warning(set_up, m3, implementation, 
     sparse = {"sparse_attention_config": {**MSA, "implementation": implementation}}
     report = set_up(**m3("shared", "nvfp4") | sparse)
     assert any("nvfp4" in warning for warning in report["warnings"]) == warned
-    assert_the_draft_is_on_trtllm_gen(report, "fp8")
+    assert_the_whole_table(report, "nvfp4", sparse_dtype="fp8" if warned else "nvfp4")
