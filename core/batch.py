@@ -1,7 +1,8 @@
 """The requests of one attention call, as host arrays. A kernel uploads what it needs in `plan`."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +14,10 @@ from fmha_serve.core.case import AttentionCase, Phase
 Ints = NDArray[np.int32]
 
 NULL_PAGE = 0
-"""A page that is never handed out or written. Padding reads it."""
+"""A page that is never handed out or written. Padding reads it, and it stands for what a window has left."""
+
+STATE_PAGE_SIZE = 2**30
+"""The page size of a recurrent layer's batches: one page, the state, stands for all of a request's tokens."""
 
 NO_SLOT = -1
 """The slot of a padding token, which the write path skips."""
@@ -97,6 +101,12 @@ class Batch:
     """For each query token, how many of its request's first keys it sees, in place of the causal rule.
     Zero gives a zero output. Only MLA decode and verify take it."""
 
+    group: int = 0
+    """The group of layers whose pages these are."""
+
+    num_fillers: int = 0
+    """So many of its last requests are padding."""
+
     @classmethod
     def of(
         cls,
@@ -106,19 +116,38 @@ class Batch:
         kv_lens: Sequence[int],
         pages: Sequence[Sequence[int]],
         pad_to: int | None = None,
+        group: int = 0,
     ) -> "Batch":
         """Builds a batch. With `pad_to` it is graphed, and filled to that many requests."""
         padding = 0 if pad_to is None else pad_to - len(pages)
         filler = [query_lens[0] if query_lens else 1] * padding
-        reached = [ids[: -(-length // page_size)] for ids, length in zip(pages, kv_lens, strict=True)]
-        null_pages = np.full(sum(-(-length // page_size) for length in filler), NULL_PAGE, np.int32)
+        page_ids = array("i")
+        for ids, length in zip(pages, kv_lens, strict=True):
+            page_ids.extend(ids[: -(-length // page_size)])
+        page_ids.extend([NULL_PAGE] * sum(-(-length // page_size) for length in filler))
         return cls(
             phase,
             page_size,
             np.array([*query_lens, *filler], np.int32),
             np.array([*kv_lens, *filler], np.int32),
-            np.concatenate([*reached, null_pages], dtype=np.int32),
+            np.frombuffer(page_ids, np.int32),
             graphed=pad_to is not None,
+            group=group,
+            num_fillers=padding,
+        )
+
+    def without_fillers(self) -> "Batch":
+        """The same requests, for a kernel that runs outside the graph."""
+        if not self.graphed:
+            return self
+        count = self.num_requests - self.num_fillers
+        return replace(
+            self,
+            query_lens=self.query_lens[:count],
+            kv_lens=self.kv_lens[:count],
+            page_ids=self.page_ids[: self.page_starts[count]],
+            graphed=False,
+            num_fillers=0,
         )
 
     @property

@@ -6,16 +6,18 @@ Nothing here reads a weight or allocates a page, and only detecting the device i
 import logging
 import os
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import Dtype, LayerSpec, Role
+from fmha_serve.core.case import Dtype, LayerKind, LayerSpec, Role
 from fmha_serve.core.device import CPU, Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
-from fmha_serve.core.routes import Routes
+from fmha_serve.core.routes import Routes, format_layers
 from fmha_serve.engine.draft_plan import mtp_layers, read_draft_config, unserved_speculation
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
 from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.layer_weights import mean_layer_weights
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.profile import load_profile
@@ -29,6 +31,8 @@ LAUNCH_BOUND_PRODUCTS = 1e11
 """Tokens times a layer's weights. Above this, a GPU takes longer over a layer than Python to launch it."""
 
 COMPUTE_BOUND_TOKENS = 1024
+TOKENS_PER_WEIGHT = 256
+"""Each weight that a step reads must meet this many tokens to hide the read. An expert meets only some."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,13 @@ class Deployment:
     @property
     def efficient_step_tokens(self) -> int:
         """From here on, a larger step computes a token hardly any cheaper."""
-        return max(self._launch_bound_tokens, COMPUTE_BOUND_TOKENS)
+        weights = mean_layer_weights(self.model_config)
+        read_bound_tokens = int(TOKENS_PER_WEIGHT * weights.stored / weights.active)
+        return max(self._launch_bound_tokens, COMPUTE_BOUND_TOKENS, read_bound_tokens)
 
     @property
     def _launch_bound_tokens(self) -> int:
-        model = self.model_config
-        heads = model.num_attention_heads + model.num_key_value_heads
-        layer_weights = model.hidden_size * (2 * heads * model.head_dim + 3 * model.intermediate_size)
-        return int(LAUNCH_BOUND_PRODUCTS / layer_weights)
+        return int(LAUNCH_BOUND_PRODUCTS / mean_layer_weights(self.model_config).active)
 
     @property
     def draft_len(self) -> int:
@@ -78,9 +81,9 @@ class Deployment:
 
     @property
     def page_lookahead(self) -> int:
-        """An Eagle3 layer's slot holds the token after its own."""
+        """An Eagle3 or MTP layer's slot holds the token after its own."""
         speculation = self.settings.speculative_config
-        return 1 if speculation and speculation.is_eagle else 0
+        return 1 if speculation and (speculation.is_eagle or speculation.decoding_type == "mtp") else 0
 
     @property
     def caches(self) -> list[KVCacheManager]:
@@ -103,6 +106,7 @@ def plan_deployment(
     if settings.ignored_keys:
         logger.warning("Accepted, with no effect in fmha-serve: %s", ", ".join(settings.ignored_keys))
     model = read_model_config(settings.model, settings.revision, settings.model_kwargs).configured(settings)
+    mean_layer_weights(model)  # describes every layer, and so finds a faulty one
     draft = read_draft_config(settings)
     warnings = []
     if unserved := "; ".join(_unserved(settings, model, draft)):
@@ -189,10 +193,9 @@ def _set_up_caches(
             raise
         where = "env_overrides sets TLLM_FMHA_LIBS and wins over the shell, so change it there."
         raise SetupError([*error.faults, where]) from None
-    groups = layers[: model.num_hidden_layers], layers[model.num_hidden_layers :]
-    if not speculation or speculation.shares_cache or not groups[1]:
+    if not speculation or speculation.shares_cache or layers[-1].spec.role is Role.TARGET:
         return [whole]
-    return [KVCacheManager(group, page_size, device, resolver, draft_len) for group in groups]
+    return [whole.only(role) for role in Role]
 
 
 def _cached_layers(
@@ -201,14 +204,57 @@ def _cached_layers(
     """One rank's share of the target's layers and then of the draft's, which are numbered on from them."""
     drafting = draft.layers() if draft else mtp_layers(settings, model)
     specs = [*model.layers(), *(replace(spec, role=Role.DRAFT) for spec in drafting)]
+    specs = _with_windows(settings, model, specs)
+    if recurrent := [index for index, spec in enumerate(specs) if spec.kind is LayerKind.RECURRENT]:
+        _refuse_what_states_cannot_do(settings, recurrent)
     ranks = 1 if settings.enable_attention_dp else settings.tensor_parallel_size
     kv_dtypes = settings.kv_cache_config.dtypes_by_layer(len(specs))
     return [
         CachedLayer(
-            index, replace(_one_rank(spec, ranks), dtype=dtype), asked or _declared_kv(model) or dtype
+            index,
+            replace(_one_rank(spec, ranks), dtype=dtype),
+            dtype if index in recurrent else asked or _declared_kv(model) or dtype,
         )
         for index, (spec, asked) in enumerate(zip(specs, kv_dtypes, strict=True))
     ]
+
+
+def _with_windows(settings: Settings, model: ModelConfig, specs: list[LayerSpec]) -> list[LayerSpec]:
+    """Applies `max_attention_window`. A draft's layers take its largest entry."""
+    key, asked = "kv_cache_config.max_attention_window", settings.kv_cache_config.max_attention_window
+    if not asked:
+        return specs
+    if len(asked) > model.num_hidden_layers:
+        raise ConfigError(
+            f"{key} has {len(asked)} entries, but the model has {model.num_hidden_layers} layers. Shorten it."
+        )
+    context = settings.max_seq_len or model.context_length
+    limits = [
+        limit if spec.role is Role.TARGET else max(asked)
+        for spec, limit in zip(specs, cycle(asked), strict=False)
+    ]
+    narrowed = [
+        index for index, spec in enumerate(specs) if limits[index] < min(spec.window or context, context)
+    ]
+    if refused := [index for index in narrowed if specs[index].kind is not LayerKind.GQA]:
+        kinds = " and ".join(dict.fromkeys(specs[index].kind for index in refused))
+        raise ConfigError(
+            f"{key} gives a window to the {kinds} layers {format_layers(refused)}, but only gqa layers take "
+            f"one. Remove the key, or give those layers {context} or more."
+        )
+    return [replace(spec, window=limits[at]) if at in narrowed else spec for at, spec in enumerate(specs)]
+
+
+def _refuse_what_states_cannot_do(settings: Settings, layers: list[int]) -> None:
+    why = f"layers {format_layers(layers)} are recurrent, and keep only a sequence's latest state"
+    config = settings.kv_cache_config
+    if config.enable_block_reuse and "enable_block_reuse" in config.model_fields_set:
+        raise ConfigError(
+            f"kv_cache_config.enable_block_reuse is true, but no prefix can be reused: {why}. "
+            "Remove the key, or set it to false."
+        )
+    if settings.speculative_config:
+        raise ConfigError(f"speculative_config is set, but no draft could be taken back: {why}. Remove it.")
 
 
 def _one_rank(spec: LayerSpec, ranks: int) -> LayerSpec:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from fmha_serve.core.batch import NULL_PAGE, Batch
 from fmha_serve.core.case import Phase
 from fmha_serve.core.tensors import upload
-from fmha_serve.engine.graphs import Launch, Recorder
+from fmha_serve.engine.graphs import Recorder, Replay
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.transfer import TokenTable
-from fmha_serve.selector.attention import RoutedAttention
+from fmha_serve.selector.attention import Outside, RoutedAttention
 
 Indices = NDArray[np.int64]
 Forward = Callable[[torch.Tensor, torch.Tensor, RoutedAttention, torch.Tensor | None], torch.Tensor]
@@ -27,12 +27,13 @@ Shapes = Mapping[tuple[Phase, ...], Sequence[int]]
 
 
 class Group(NamedTuple):
-    """Requests in one phase: a `Batch` before it is known whether, and how far, it is padded."""
+    """Requests in one phase: their batches, before it is known whether, and how far, they are padded."""
 
     phase: Phase
     query_lens: list[int]
     kv_lens: list[int]
-    pages: Sequence[Sequence[int]]
+    pages: Sequence[Sequence[Sequence[int]]]
+    """Each request's, for each group of layers."""
 
     @classmethod
     def decoding(cls, requests: Sequence[Request], ahead: int = 0, query_len: int = 1) -> "Group":
@@ -56,7 +57,7 @@ class Passes:
         # Positions come first, since kernels are compiled for aligned addresses. Then sources, then rows.
         self._inputs = torch.zeros(3 * max_rows, dtype=torch.int64, device=table.tokens.device)
         self._shapes: Shapes = {}
-        self._replays: dict[tuple[tuple[Phase, ...], int, bool], Launch] = {}
+        self._replays: dict[tuple[tuple[Phase, ...], int, bool], Replay] = {}
 
     def run(self, groups: Sequence[Group], sources: Indices, rows: Indices | None = None) -> torch.Tensor:
         """Launches a pass over the tokens at `sources`. Gives the hidden states of `rows`, or of all.
@@ -72,7 +73,7 @@ class Passes:
         size = padded or num_tokens
         inputs = np.zeros(2 * size + (0 if rows is None else len(rows)), np.int64)
         start = 0
-        for batch in batches:
+        for batch in batches[:: len(self._attention.page_sizes)]:
             inputs[start : start + batch.num_tokens] = batch.positions
             start += batch.num_tokens
         inputs[size : size + num_tokens] = sources
@@ -81,7 +82,7 @@ class Passes:
         uploaded = upload(inputs, self._inputs)
         wanted = None if rows is None else uploaded[2 * size :]
         if padded is None:
-            return self._launch(size, wanted)
+            return self._launch(size, rows=wanted)
         hidden = self._replays[phases, size, shares]()
         return hidden[:num_tokens] if wanted is None else hidden.index_select(0, wanted)
 
@@ -93,12 +94,13 @@ class Passes:
         # The smaller graphs then fit in the memory of the largest.
         for size, phases in sorted(((n, each) for each in shapes for n in shapes[each]), reverse=True):
             groups = [self._stand_in(phase) for phase in phases]
-            first, *others = self._batches(groups, size)
+            plain = self._batches(groups, size)
             # Reading shared pages once takes another launch, which steps with none should not pay for.
-            may_share = self._attention.can_share and first.phase is not Phase.PREFILL
+            sharing = [replace(each, shared_runs=()) if each.phase is phases[0] else each for each in plain]
             is_alone = size == groups[0].query_lens[0]
-            for batch in [first] if is_alone or not may_share else [first, replace(first, shared_runs=())]:
-                shares = self._plan([batch, *others], size)
+            may_share = self._attention.can_share and phases[0] is not Phase.PREFILL and not is_alone
+            for batches in [plain, sharing] if may_share else [plain]:
+                shares = self._plan(batches, size)
                 is_warm = size in warm_sizes and (phases, shares) in warm_kinds
                 self._replays[phases, size, shares] = record(partial(self._launch, size), is_warm=is_warm)
                 warm_sizes.add(size)
@@ -107,20 +109,28 @@ class Passes:
 
     def _stand_in(self, phase: Phase) -> Group:
         length = 1 + self._table.draft_len if phase is Phase.VERIFY else 1
-        return Group(phase, [length], [length], [[NULL_PAGE] * -(-length // self._page_size)])
+        pages = [[NULL_PAGE] * -(-length // self._page_size)] * (1 + max(self._attention.page_sizes))
+        return Group(phase, [length], [length], [pages])
 
     def _batches(self, groups: Sequence[Group], padded: int | None) -> list[Batch]:
         """A step with no prefill is padded with requests, which every capturable library takes."""
         fills = padded and groups[-1].phase is not Phase.PREFILL
         num_requests = padded // groups[0].query_lens[0] if padded and fills else None
         return [
-            Batch.of(phase, self._page_size, query_lens, kv_lens, pages, num_requests)
+            Batch.of(phase, size, query_lens, kv_lens, [each[number] for each in pages], num_requests, number)
             for phase, query_lens, kv_lens, pages in groups
+            for number, size in self._attention.page_sizes.items()
         ]
 
     def _plan(self, batches: Sequence[Batch], padded: int | None) -> bool:
         return self._attention.plan(batches, None if batches[0].graphed else padded)
 
-    def _launch(self, size: int, rows: torch.Tensor | None = None) -> torch.Tensor:
+    def _launch(
+        self, size: int, outside: Outside | None = None, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
         tokens = self._table.tokens.index_select(0, self._inputs[size : 2 * size])
-        return self._forward(tokens, self._inputs[:size], self._attention, rows)
+        self._attention.outside = outside
+        try:
+            return self._forward(tokens, self._inputs[:size], self._attention, rows)
+        finally:
+            self._attention.outside = None

@@ -14,7 +14,7 @@ from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.loading import load_model
 from fmha_serve.engine.sampler import ROWS_PER_PICK
 from fmha_serve.engine.transfer import to_device
-from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.build import Model
 from fmha_serve.selector.attention import RoutedAttention
 
 Windows = Sequence[Sequence[int]]
@@ -47,7 +47,7 @@ class QualityMeter:
             model = load_model(deployment)
             return self._compare(model, torch.cat(list(self._hidden_states(model, attention, deployment))))
 
-    def _compare(self, model: Decoder, hidden: torch.Tensor) -> Quality:
+    def _compare(self, model: Model, hidden: torch.Tensor) -> Quality:
         if self._reference is None:
             self._reference = hidden
         targets = torch.tensor([token for window in self._windows for token in window[1:]])
@@ -66,7 +66,7 @@ class QualityMeter:
         return Quality(mean_divergence, agreement, math.exp(mean_surprise))
 
     def _hidden_states(
-        self, model: Decoder, attention: RoutedAttention, deployment: Deployment
+        self, model: Model, attention: RoutedAttention, deployment: Deployment
     ) -> Iterator[torch.Tensor]:
         """Each window is a prompt, in chunks as the server would cut it. All take the same pages."""
         cache, longest = deployment.cache, max(map(len, self._windows))
@@ -76,10 +76,13 @@ class QualityMeter:
         for window in self._windows:
             for start in range(0, len(window) - 1, deployment.limits.max_tokens):
                 end = min(start + deployment.limits.max_tokens, len(window) - 1)
-                batch = Batch.of(Phase.PREFILL, cache.page_size, [end - start], [end], [lease.pages])
-                attention.plan([batch])
+                batches = [
+                    Batch.of(Phase.PREFILL, size, [end - start], [end], [lease.pages[number]], group=number)
+                    for number, size in attention.page_sizes.items()
+                ]
+                attention.plan(batches)
                 tokens, positions = (
-                    to_device(ids, model.device) for ids in (window[start:end], batch.positions)
+                    to_device(ids, model.device) for ids in (window[start:end], batches[0].positions)
                 )
                 yield model.forward(tokens, positions, attention).cpu()
         cache.pages = {}  # the deployment outlives its measurement

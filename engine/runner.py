@@ -15,7 +15,7 @@ from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampler import Pick, Picks, Report, Sampler
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable, to_device
-from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.build import Model
 from fmha_serve.selector.attention import RoutedAttention
 
 MAX_GRAPHED_VERIFY_ROWS = 1024
@@ -50,7 +50,7 @@ class Results(NamedTuple):
 class Runner:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         attention: RoutedAttention,
         table: TokenTable,
         limits: BatchLimits,

@@ -6,13 +6,14 @@ Its cost follows the requests that run, however many wait.
 
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import add, gt
 from typing import NamedTuple
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.engine.outputs import EngineStats, FinishReason, StepOutput, TokenLogprobs
 from fmha_serve.engine.request import Request
-from fmha_serve.kvcache.allocator import PageAllocator
+from fmha_serve.kvcache.allocator import PageAllocator, PageLease
 
 LOOKAHEAD_TOKENS = 256
 """A request is admitted only if it and all that run have room to grow by this much, or to end."""
@@ -76,6 +77,7 @@ class Scheduler:
         self._num_waiting_tokens = 0
         self._running: dict[Request, None] = {}  # oldest first, and all older than those that wait
         self._refused: Request | None = None  # it did not fit, and no page has come back since
+        self._last_chunks: Sequence[Chunk] = ()
 
     @property
     def stats(self) -> EngineStats:
@@ -127,10 +129,13 @@ class Scheduler:
         """The next step, which the caller must launch, or None if there is nothing to compute."""
         for request in [each for each in self._running if each.num_computed + 1 == each.max_len]:
             self._stop_running(request)  # its last token is on its way
+        for request, _, end in self._last_chunks:
+            if request in self._running and self._allocator.slide_windows(request.lease, end):
+                self._refused = None
         preemptions_before = self._counts["num_preemptions"]
         decodes = self._schedule_decodes()
         may_draft = 0 < len(decodes) <= self._max_drafts and self._make_room_for_drafts(decodes)
-        chunks = self._schedule_chunks(
+        self._last_chunks = chunks = self._schedule_chunks(
             self._prefill_budget(len(decodes) * (1 + may_draft * self._draft_len)),
             # Besides the lack of room: the newest token of a request just preempted is still in flight.
             may_admit=self._counts["num_preemptions"] == preemptions_before,
@@ -183,13 +188,13 @@ class Scheduler:
         )
 
     def _schedule_decodes(self) -> list[Request]:
-        decodes, page_size = [], self._allocator.page_size
+        decodes = []
         for request in [each for each in self._running if each.num_computed >= each.prefill_len]:
             lease = request.lease
-            if request.num_computed >= len(lease.pages) * page_size and not self._grow(request):
+            if request.num_computed >= lease.room and not self._grow(request):
                 break  # preempted, after all that are newer
             request.num_computed += 1
-            if request.num_computed >= (lease.num_indexed + 1) * page_size:
+            if request.num_computed >= lease.publish_at:
                 self._publish(request)
             decodes.append(request)
         return decodes
@@ -197,7 +202,7 @@ class Scheduler:
     def _grow(self, request: Request) -> bool:
         """Finds room for one more token at the cost of the newest requests. False if it is one of them."""
         while request in self._running:
-            if self._allocator.reserve(request.lease, request.num_computed + 1):
+            if self._reserve(request.lease, request.num_computed, 1):
                 return True
             self._preempt(next(reversed(self._running)))
         return False
@@ -207,9 +212,17 @@ class Scheduler:
         extra, limits = self._draft_len, self._limits
         return len(self._running) + len(decodes) * extra <= limits.max_tokens and all(
             each.num_computed + extra <= limits.max_seq_len
-            and self._allocator.reserve(each.lease, each.num_computed + extra)
+            and (
+                each.num_computed + extra <= each.lease.room
+                or self._reserve(each.lease, each.num_computed - 1, 1 + extra)
+            )
             for each in decodes
         )
+
+    def _reserve(self, lease: PageLease, start: int, num_tokens: int) -> bool:
+        """Windows move only as a page is needed, so most steps leave a lease alone."""
+        self._allocator.slide_windows(lease, start)
+        return self._allocator.reserve(lease, start + num_tokens)
 
     def _prefill_budget(self, num_decode_tokens: int) -> int:
         """When the queue does not fit the cache, prompts are taken in only as fast as requests will leave it.
@@ -218,7 +231,11 @@ class Scheduler:
         read all weights for a few decodes. Paced, those steps carry prompts too.
         """
         most, pool = self._limits.max_tokens, self._allocator
-        if num_decode_tokens and self._num_waiting_tokens > pool.num_free_pages * pool.page_size:
+        if not num_decode_tokens or not self._waiting:
+            return most - num_decode_tokens
+        newest = next(reversed(self._running))
+        to_come = self._num_waiting_tokens + max(0, newest.prefill_len - newest.num_computed)
+        if to_come > pool.num_free_pages * pool.page_size:
             first = next(iter(self._waiting))
             pace = pool.num_pages * pool.page_size // max(1, first.max_len - len(first.tokens))
             paced = max(self._efficient_tokens, num_decode_tokens + max(pace, PACE_GRAIN))
@@ -226,34 +243,46 @@ class Scheduler:
         return most - num_decode_tokens
 
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
+        if not budget:
+            return []
         chunks = []
-        newest = next(reversed(self._running), None)
-        if newest and newest.num_computed < newest.prefill_len:
-            chunks.append(self._next_chunk(newest, budget))
-            budget -= chunks[-1].end - chunks[-1].start
-        promised_pages = None
-        # There are no more requests than tokens in a step, so every running request gets at least one.
-        while may_admit and budget and self._waiting and len(self._running) < self._limits.max_requests:
-            request = next(iter(self._waiting))
-            if request is self._refused:
-                break  # nobody overtakes it, so it cannot starve
-            if promised_pages is None:
-                promised_pages = sum(map(self._pages_to_come, self._running))
-            if self._admit(request, promised_pages):
-                promised_pages += self._pages_to_come(request)
-                chunks.append(self._next_chunk(request, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+        # There are no more requests than tokens in a step, so the budget has one for every running request.
+        for request in self._prefilling(may_admit):
+            chunk = self._next_chunk(request, budget)
+            if chunk.end > chunk.start:
+                chunks.append(chunk)
+                budget -= chunk.end - chunk.start
+            if chunk.end < request.prefill_len or not budget:
+                break
         return chunks
 
-    def _admit(self, request: Request, promised_pages: int) -> bool:
+    def _prefilling(self, may_admit: bool) -> Iterator[Request]:
+        """The request that is in mid-prompt, if any. Then it admits one for each that is asked for."""
+        newest = next(reversed(self._running), None)
+        if newest and newest.num_computed < newest.prefill_len:
+            yield newest
+        promised: list[int] = []
+        while may_admit and self._waiting and len(self._running) < self._limits.max_requests:
+            request = next(iter(self._waiting))
+            if request is self._refused:
+                return  # nobody overtakes it, so it cannot starve
+            promised = promised or self._pages_to_come(self._running)
+            if not self._admit(request, promised):
+                return
+            yield request
+            promised = list(map(add, promised, self._pages_to_come([request])))
+
+    def _admit(self, request: Request, promised: Sequence[int]) -> bool:
         # The cache holds no logits, so a prompt that is to be scored is computed whole.
         reuses = request.prompt_logprobs is None
         num_cached = self._allocator.attach_prefix(request.lease, request.tokens) if reuses else 0
-        if promised_pages + self._pages_to_come(request) > self._allocator.num_free_pages:
+        # A window must also have room for chunks that are worth a step. Alone, it takes what there is.
+        chunk_len = min(len(request.tokens) - num_cached, self._efficient_tokens, self._limits.max_tokens)
+        needed = map(add, promised, self._pages_to_come([request], chunk_len))
+        if self._running and any(map(gt, needed, [pool.num_free for pool in self._allocator.pools])):
             self._allocator.release(request.lease)
             self._refused = request
             return False
-        self._allocator.reserve(request.lease, len(request.tokens))
         if not request.prefill_len:  # finding its own pages after a preemption is not a cache hit
             request.num_cached_tokens = num_cached
             request.queued_s = time.monotonic() - request.arrived_at
@@ -265,16 +294,22 @@ class Scheduler:
         self._running[request] = None
         return True
 
-    def _pages_to_come(self, request: Request) -> int:
-        length = len(request.tokens)
-        horizon = min(length + max(LOOKAHEAD_TOKENS, int(length * LOOKAHEAD_SHARE)), request.max_len - 1)
-        return max(-(-horizon // self._allocator.page_size) - len(request.lease.pages), 0)
+    def _pages_to_come(self, requests: Iterable[Request], chunk_len: int = 1) -> list[int]:
+        """For each pool, what they need in order to grow by the lookahead."""
+        horizons = []
+        for request in requests:
+            length = len(request.tokens)
+            lookahead = max(LOOKAHEAD_TOKENS, int(length * LOOKAHEAD_SHARE))
+            horizons.append((request.lease, min(length + lookahead, request.max_len - 1)))
+        return self._allocator.pages_to_come(horizons, max(chunk_len, 1 + self._draft_len))
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
+        """It is cut short, even to nothing, where older requests hold the pages. They end or preempt it."""
         start = request.num_computed
-        request.num_computed = min(request.prefill_len, start + budget)
+        end = self._allocator.reserve_up_to(request.lease, min(request.prefill_len, start + budget))
+        request.num_computed = end
         self._publish(request)
-        return Chunk(request, start, request.num_computed)
+        return Chunk(request, start, end)
 
     def _publish(self, request: Request) -> None:
         # Offered at once, so that requests that arrive together compute a shared prefix once, even

@@ -5,16 +5,16 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
-from dataclasses import replace
 
 import torch
 
 from fmha_serve.backends.flashinfer import TrtllmGen
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import Phase, Role
+from fmha_serve.core.case import LayerKind, Phase, Role
 from fmha_serve.core.errors import SetupError
+from fmha_serve.engine.cache_size import GIB, cache_size, fit_limits
 from fmha_serve.engine.deployment import Deployment
 from fmha_serve.engine.grammar import Grammars
 from fmha_serve.engine.graphs import cuda_recorder
@@ -24,16 +24,10 @@ from fmha_serve.engine.runner import Runner
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.engine.warmup import WarmUp, attend_at_every_batch_size
-from fmha_serve.models.build import build_model
-from fmha_serve.models.calibration import calibrate
-from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.build import Model, build_model, builds_alone, fit_to_cache, is_capturable
 from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)
-
-GIB = 2**30
-CPU_CACHE_BYTES = GIB
-CPU_CACHE_TOKENS = 2**16
 
 _SMALLER_MODEL = "use a smaller model"
 _LESS_CACHE = "lower --free_gpu_memory_fraction"
@@ -58,26 +52,31 @@ def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttent
         with _stage(
             "Measuring the largest step", "lower --max_num_tokens, --max_batch_size or --max_seq_len"
         ):
-            _allocate(deployment, page_size, scales)
-            steps = WarmUp(limits, page_size, deployment.draft_len).largest_steps()
-            free_bytes = _free_bytes_at_peak(runner, steps)
+            free_bytes = _measure(deployment, runner, attentions, scales)
     with _stage("Allocating the KV cache and warming up", _LESS_CACHE):
-        _allocate(deployment, cache_tokens(deployment, free_bytes), scales)
-        limits = _fit_to_cache(deployment)
+        pool_sizes = cache_size(deployment, free_bytes)
+        _allocate(deployment, pool_sizes, scales)
+        limits = fit_limits(deployment, pool_sizes)
         _warm_up(deployment, runner, attentions, limits)
-        grammars.warm_up(torch.zeros(1, target.config.vocab_size, device=target.device))
+        grammars.wait_for_tokenizer()
     if deployment.graph_batch_sizes:
-        _capture_graphs(deployment, runner, attentions)
+        if is_capturable(target) and (drafter is None or drafter.capturable):
+            _capture_graphs(deployment, runner)
+        else:
+            logger.warning(
+                "The model's forward pass waits for the GPU, so it cannot run under a CUDA graph: "
+                "decoding is eager and slower."
+            )
     for attention in attentions:
         attention.reset_calls()
     return attentions, runner, limits
 
 
-def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Decoder]:
+def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Model]:
     """The weights are read and their kernels compiled while the attention kernels are compiled and tested."""
     with _stage("Setting up the attention routes", "lower --max_batch_size or --max_seq_len"):
         attentions = [RoutedAttention(deployment.cache, deployment.limits)]
-        if deployment.draft_config:
+        if cached_layers(deployment, Role.DRAFT):
             cache = deployment.draft_cache or deployment.cache
             attentions.append(RoutedAttention(cache, deployment.limits, Role.DRAFT))
     # A download stays on this thread, where Ctrl-C can stop it.
@@ -87,7 +86,7 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
         ThreadPoolExecutor(1, "weights") as pool,
     ):
 
-        def read_and_compile() -> Decoder:
+        def read_and_compile() -> Model:
             model = build_model(deployment.model_config, weights)
             jobs = compile_jobs(model) if deployment.device.is_gpu else []
             with ThreadPoolExecutor(thread_name_prefix="compile") as compilers:
@@ -96,58 +95,59 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
             return model
 
         reading = pool.submit(copy_context().run, read_and_compile)  # the context holds the kernel source
+        if builds_alone(deployment.model_config):
+            reading.result()
         for attention in attentions:
             attention.self_test()
-        return attentions, calibrate(reading.result(), cached_layers(deployment, Role.TARGET))
+        return attentions, fit_to_cache(reading.result(), cached_layers(deployment, Role.TARGET))
 
 
-def _allocate(deployment: Deployment, num_tokens: int, scales: Scales) -> None:
+def _allocate(deployment: Deployment, pool_sizes: Sequence[int], scales: Scales) -> None:
     """A draft's own cache has as many pages as the target's, and goes by the target's page numbers."""
     reuse = deployment.settings.kv_cache_config.enable_block_reuse
     for cache in deployment.caches:
-        cache.allocate(num_tokens, reuse=reuse, scales=scales)
+        cache.allocate_pages(pool_sizes, reuse=reuse, scales=scales)
+
+
+def _measure(
+    deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention], scales: Scales
+) -> int:
+    """The memory that is free in the largest step. Over a long context, every layer would take minutes."""
+    _allocate(deployment, deployment.cache.paging.pages_for(1), scales)
+    with ExitStack() as stack:
+        for attention in attentions:
+            stack.enter_context(attention.last_layers_only())
+        return _free_bytes_at_peak(runner, _steps_for(deployment, deployment.limits).largest_steps())
+
+
+def _steps_for(deployment: Deployment, limits: BatchLimits) -> WarmUp:
+    paging = deployment.cache.paging
+    return WarmUp(limits, paging.page_size, deployment.draft_len, len(paging.groups))
 
 
 def _warm_up(
     deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention], limits: BatchLimits
 ) -> None:
     """It runs before the capture, since a step that a graph pads would not reach its own size's kernels."""
-    warm_up = WarmUp(limits, deployment.cache.page_size, deployment.draft_len)
+    warm_up = _steps_for(deployment, limits)
     _run(runner, warm_up.steps_on_every_path())
     if deployment.device.is_gpu:
         _run(runner, warm_up.steps_of_every_size())
     for route in deployment.routes.routes:
         # It picks a decode cubin by the batch size, and loads each when it first picks it.
-        if route.library == TrtllmGen.name and route.case.phase is not Phase.PREFILL:
-            attention = attentions[0 if route.case.layer.role is Role.TARGET else -1]
+        layer, phase = route.case.layer, route.case.phase
+        if route.library == TrtllmGen.name and layer.kind is LayerKind.GQA and phase is not Phase.PREFILL:
+            attention = attentions[0 if layer.role is Role.TARGET else -1]
             attend_at_every_batch_size(attention, route, limits)
 
 
-def _capture_graphs(deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention]) -> None:
-    if not all(attention.capturable for attention in attentions):
-        logger.warning("A decode route cannot run under a CUDA graph, so decoding is eager and slower.")
-        return
-    sizes = deployment.graph_batch_sizes
-    counts = deployment.graph_token_counts if all(each.captures_prefill for each in attentions) else ()
+def _capture_graphs(deployment: Deployment, runner: Runner) -> None:
+    sizes, counts = deployment.graph_batch_sizes, deployment.graph_token_counts
     prompts = f", and for steps of up to {counts[-1]} tokens with a prompt" if counts else ""
     with _stage(f"Capturing CUDA graphs for up to {sizes[-1]} requests{prompts}", _LESS_CACHE):
         torch.cuda.empty_cache()  # a capture cannot take back what the warm-up left cached
         runner.capture_graphs(sizes, counts, cuda_recorder())
         torch.cuda.empty_cache()  # what the capture's stream holds is of no use to any other
-
-
-def cache_tokens(deployment: Deployment, free_bytes: int | None) -> int:
-    """The smallest of the limits that apply. `free_bytes` is None on the CPU."""
-    config, per_token = deployment.settings.kv_cache_config, deployment.bytes_per_token
-    caps = [config.max_tokens] if config.max_tokens else []
-    if config.max_gpu_total_bytes:
-        caps.append(config.max_gpu_total_bytes // per_token)
-    if free_bytes is not None:
-        caps.append(int(free_bytes * config.free_gpu_memory_fraction) // per_token)
-    if caps:
-        return min(caps)
-    asked_context = (deployment.settings.max_seq_len or 0) + deployment.cache.page_size - 1
-    return max(min(CPU_CACHE_BYTES // per_token, CPU_CACHE_TOKENS), asked_context)
 
 
 @contextmanager
@@ -178,17 +178,3 @@ def _free_bytes_at_peak(runner: Runner, steps: Iterable[Step]) -> int:
     free, _ = torch.cuda.mem_get_info()
     logger.info("%.2f GiB are free, and the largest step takes %.2f GiB", free / GIB, transient / GIB)
     return free - transient
-
-
-def _fit_to_cache(deployment: Deployment) -> BatchLimits:
-    limits, cache = deployment.limits, deployment.cache
-    capacity = cache.allocator.num_pages * cache.page_size
-    logger.info("The KV cache holds %d tokens (%.2f GiB)", capacity, capacity * cache.bytes_per_token / GIB)
-    if capacity >= limits.max_seq_len:
-        return limits
-    shortfall = f"The KV cache holds {capacity} tokens, fewer than max_seq_len ({limits.max_seq_len})."
-    more = "kv_cache_config.max_tokens, max_gpu_total_bytes or free_gpu_memory_fraction, whichever limits it"
-    if deployment.settings.max_seq_len:
-        raise SetupError([f"{shortfall}\nFix: pass --max_seq_len {capacity}, or raise {more}."])
-    logger.warning("%s Requests are limited to %d tokens. For more, raise %s.", shortfall, capacity, more)
-    return replace(limits, max_seq_len=capacity)

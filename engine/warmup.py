@@ -15,8 +15,11 @@ from fmha_serve.engine.scheduler import Chunk, Step
 from fmha_serve.kvcache.allocator import PageLease
 from fmha_serve.selector.attention import RoutedAttention
 
-ROW_COUNTS = (1, 2, 16, 17, 32, 33, 64, 65, 128, 511, 512)
+ROW_COUNTS = (1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 511, 512)
 """Some from each range of rows for which a matrix product has a kernel of its own."""
+
+LONG_ROW_COUNTS = (1024, 2048, 4096, 8192)
+"""An expert gets a fraction of a step's rows, so its tiles change later."""
 
 _GREEDY = SamplingParams(temperature=0)
 _SCORED = SamplingParams(temperature=0, prompt_logprobs=MAX_LOGPROBS)
@@ -32,16 +35,19 @@ _EVERY_PATH = (
 
 
 class WarmUp:
-    def __init__(self, limits: BatchLimits, page_size: int, draft_len: int = 0) -> None:
+    def __init__(self, limits: BatchLimits, page_size: int, draft_len: int = 0, num_groups: int = 1) -> None:
         self._limits = limits
         self._page_size = page_size
         self._draft_len = draft_len
+        self._num_groups = num_groups
 
     def largest_steps(self) -> Iterator[Step]:
         """The steps that need the most memory: the longest context, and the most requests."""
         yield self._prefilling(self._limits.max_tokens, _GREEDY)
         # The rows of one pick are freed before the next, so the costliest sampling is needed only once.
-        yield from self._decoding([_COSTLIEST] * ROWS_PER_PICK + [_GREEDY] * self._limits.max_requests)
+        all_params = [_COSTLIEST] * ROWS_PER_PICK + [_GREEDY] * self._limits.max_requests
+        # One long request is enough for whatever is sized by a batch's longest.
+        yield from self._decoding(all_params, longest=max(1, self._limits.max_seq_len - self._draft_len))
 
     def steps_on_every_path(self) -> Iterator[Step]:
         """Short steps that reach each phase, alone and mixed, and each way of sampling."""
@@ -62,6 +68,9 @@ class WarmUp:
             # More rows than requests take a prompt, and more logits a prompt that is scored.
             if self._limits.max_requests < count <= self._limits.max_tokens:
                 yield self._prefilling(count, _SCORED, context=count)
+        for count in LONG_ROW_COUNTS:
+            if count < self._limits.max_tokens:  # the largest step has run
+                yield self._prefilling(count, _GREEDY, context=count)
 
     def _prefilling(self, num_tokens: int, params: SamplingParams, context: int | None = None) -> Step:
         """Chunks of that many tokens in all, each at the end of a context, by default the longest."""
@@ -69,10 +78,11 @@ class WarmUp:
         lengths = [min(left, end) for left in range(num_tokens, 0, -end)][: self._limits.max_requests]
         return Step([], [Chunk(self._stand_in(end, params), end - length, end) for length in lengths])
 
-    def _decoding(self, all_params: Sequence[SamplingParams]) -> Iterator[Step]:
+    def _decoding(self, all_params: Sequence[SamplingParams], longest: int = 1) -> Iterator[Step]:
         """Requests decode, and then verify a draft that continues from those picks."""
         limits, query_len = self._limits, 1 + self._draft_len
-        requests = [self._stand_in(1, params) for params in all_params[: limits.max_requests]]
+        first, *others = all_params[: limits.max_requests]
+        requests = [self._stand_in(longest, first), *(self._stand_in(1, params) for params in others)]
         yield Step(requests, [])
         verified = requests[: limits.max_tokens // query_len]
         if self._draft_len and verified and query_len < limits.max_seq_len:
@@ -88,7 +98,10 @@ class WarmUp:
     def _stand_in(self, length: int, params: SamplingParams = _GREEDY) -> Request:
         pages = array("i", [NULL_PAGE]) * -(-(length + self._draft_len) // self._page_size)
         has_next = params.prompt_logprobs is not None  # as mid-prompt, so that the last row is scored too
-        lease, tokens = PageLease(b"", pages=pages), array("i", [0]) * (length + has_next)
+        lease, tokens = (
+            PageLease(b"", pages=[pages] * self._num_groups),
+            array("i", [0]) * (length + has_next),
+        )
         return Request(0, tokens, params, length + 1, frozenset({0}), lease, None, length, length)
 
 
@@ -102,5 +115,8 @@ def attend_at_every_batch_size(attention: RoutedAttention, route: Route, limits:
     pages = [NULL_PAGE] * -(-case.query_len // case.page_size)
     for size in range(1, most + 1):
         lengths = [case.query_len] * size
-        attention.plan([Batch.of(case.phase, case.page_size, lengths, lengths, [pages] * size)])
+        attention.plan([
+            Batch.of(case.phase, page_size, lengths, lengths, [pages] * size, group=number)
+            for number, page_size in attention.page_sizes.items()
+        ])  # fmt: skip
         attention.read(route.layers[0], queries[: size * case.query_len])

@@ -36,27 +36,40 @@ class PoolLayout:
 
     @classmethod
     def of(cls, route: Route) -> "PoolLayout":
-        case, layer = route.case, route.case.layer
+        return cls.for_layer(route.case.layer, route.case.page_size, route.case.kv_dtype, route.scale_order)
+
+    @classmethod
+    def for_layer(
+        cls, layer: LayerSpec, page_size: int, kv_dtype: Dtype, scale_order: ScaleOrder = ScaleOrder.LINEAR
+    ) -> "PoolLayout":
         return cls(
             layer.num_kv_heads,
             layer.head_dim,
-            case.page_size,
-            case.kv_dtype,
-            route.scale_order,
+            page_size,
+            kv_dtype,
+            scale_order,
             layer.latent.latent_dim if layer.latent else 0,
             *_index_format(layer),
             layer.conv_taps,
         )
 
+    @property
+    def page_bytes(self) -> int:
+        """Of one layer."""
+        width = self.num_kv_heads * self.head_dim
+        if self.conv_taps:
+            state_bits = width * self.head_dim * BITS_PER_VALUE[Dtype.FP32]
+            return int(state_bits + (self.conv_taps - 1) * 3 * width * BITS_PER_VALUE[self.kv_dtype]) // 8
+        bits = width * BITS_PER_VALUE[self.kv_dtype.of_keys]
+        if not self.latent_dim:
+            bits += width * BITS_PER_VALUE[self.kv_dtype.of_values]
+        if self.index_dtype:
+            bits += self.index_dim * BITS_PER_VALUE[self.index_dtype]
+        return int(bits) // 8 * self.page_size
+
 
 def bytes_per_token(layer: LayerSpec, kv_dtype: Dtype) -> int:
-    # MLA keeps one latent in place of a key and a value; a recurrent layer keeps nothing per token.
-    sides = (kv_dtype.of_keys, kv_dtype.of_values)[
-        : {LayerKind.MLA: 1, LayerKind.RECURRENT: 0}.get(layer.kind, 2)
-    ]
-    bits = layer.num_kv_heads * layer.head_dim * sum(BITS_PER_VALUE[side] for side in sides)
-    index_dim, index_dtype = _index_format(layer)
-    return int(bits + (index_dim * BITS_PER_VALUE[index_dtype] if index_dtype else 0)) // 8
+    return 0 if layer.kind is LayerKind.RECURRENT else PoolLayout.for_layer(layer, 1, kv_dtype).page_bytes
 
 
 def _index_format(layer: LayerSpec) -> tuple[int, Dtype | None]:

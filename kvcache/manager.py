@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import chain, product
+from operator import lt
 from typing import TYPE_CHECKING, Protocol
 
-from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase, Role
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import SetupError
 from fmha_serve.core.routes import Routes
 from fmha_serve.kvcache.allocator import PageAllocator
+from fmha_serve.kvcache.groups import Paging
 from fmha_serve.kvcache.layout import PoolLayout, bytes_per_token
 
 if TYPE_CHECKING:
@@ -38,7 +42,7 @@ class Resolver(Protocol):
 
 
 class KVCacheManager:
-    """Owns the pages of a set of layers. One page number addresses the same tokens in all of them.
+    """Owns the pages of a set of layers. One page number addresses the same tokens in a group of them.
 
     The constructor imports no torch and touches no device, so `check` runs it as it is.
     """
@@ -66,6 +70,15 @@ class KVCacheManager:
         self._layouts = {
             layer: PoolLayout.of(route) for route in self.routes.routes for layer in route.layers
         }
+        self.paging = Paging.of({layer.index: layer.spec for layer in self.layers}, self._layouts, page_size)
+
+    def only(self, role: Role) -> "KVCacheManager":
+        """A manager for the layers of one role. It keeps the paging of all, so one lease serves both."""
+        part = copy(self)
+        part.layers = [layer for layer in self.layers if layer.spec.role is role]
+        routes = tuple(route for route in self.routes.routes if route.case.layer.role is role)
+        part.routes = replace(self.routes, routes=routes)
+        return part
 
     def _reachable_cases(self, draft_len: int) -> dict[AttentionCase, list[int]]:
         query_lens = {Phase.PREFILL: 1, Phase.DECODE: 1}
@@ -88,25 +101,40 @@ class KVCacheManager:
     def allocate(
         self, max_tokens: int, *, reuse: bool = True, scales: Mapping[int, tuple[float, float]] | None = None
     ) -> None:
-        """Makes pools for `max_tokens` tokens, rounded down to pages, in place of any earlier ones.
+        """Gives each group pages for `max_tokens` tokens, rounded down, or one sequence's state."""
+        pages = [1 if group.holds_states else max_tokens // self.page_size for group in self.paging.groups]
+        self.allocate_pages(self.paging.by_pool(pages), reuse=reuse, scales=scales)
+
+    def allocate_pages(
+        self,
+        pool_sizes: Sequence[int],
+        *,
+        reuse: bool = True,
+        scales: Mapping[int, tuple[float, float]] | None = None,
+    ) -> None:
+        """Makes pools of these many pages, in place of any earlier ones.
 
         `scales` holds the checkpoint's key and value scales by layer. Quantized layers use them.
         """
         from fmha_serve.kvcache.pools import allocate_pools
 
-        num_pages = max_tokens // self.page_size
-        if num_pages < 1:
+        paging = self.paging
+        if any(map(lt, pool_sizes, least := paging.pages_for(1))):
             raise SetupError([
-                f"The KV cache has room for {max(max_tokens, 0)} tokens, less than one page of "
-                f"{self.page_size}.\nFix: raise --free_gpu_memory_fraction, or kv_cache_config.max_tokens "
-                "and max_gpu_total_bytes if they are set."
+                f"The KV cache has no room for one sequence, which takes at least {paging.bytes_of(least):,} "
+                f"bytes and a page of {self.page_size} tokens.\nFix: raise --free_gpu_memory_fraction, or "
+                "kv_cache_config.max_tokens and max_gpu_total_bytes if they are set."
             ])  # fmt: skip
         self.pages = {}  # lets go of the earlier pools before the new ones are made
-        self.allocator = PageAllocator(num_pages, self.page_size, reuse=reuse)
-        self.pages = allocate_pools(
-            self._layouts,
-            num_pages + 1,  # and the null page
-            self.device,
-            scales or {},
-            zeroed=os.environ.get(ZERO_INIT_VARIABLE, "1") == "1",
-        )
+        self.allocator = PageAllocator(pool_sizes, self.page_size, paging.groups, reuse=reuse)
+        for (pool, num_pages), role in product(enumerate(pool_sizes), Role):
+            groups = [group.layers for group in paging.groups if group.pool == pool]
+            layers = {layer.index for layer in self.layers if layer.spec.role is role}
+            self.pages |= allocate_pools(
+                {layer: self._layouts[layer] for layer in chain(*groups) if layer in layers},
+                num_pages + 1,  # and the null page
+                self.device,
+                scales or {},
+                zeroed=os.environ.get(ZERO_INIT_VARIABLE, "1") == "1",
+                groups=groups,
+            )

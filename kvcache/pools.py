@@ -1,12 +1,13 @@
 """The tensors that hold the pages."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import zip_longest
 
 import torch
 
+from fmha_serve.core.batch import NULL_PAGE
 from fmha_serve.core.case import Dtype, ScaleOrder
 from fmha_serve.core.device import Device
 from fmha_serve.core.tensors import TORCH_DTYPES
@@ -73,19 +74,32 @@ def allocate_pools(
     scales: Mapping[int, tuple[float, float]],
     *,
     zeroed: bool = True,
+    groups: Sequence[Collection[int]] = (),
 ) -> dict[int, LayerPages]:
-    """The pages of each layer, as views of one pool for each distinct layout."""
+    """The pages of each layer, as views of one allocation for each distinct layout.
+
+    Layers of different `groups` lie in the same memory, so no two groups may use one page at a time.
+    """
     # Some libraries read the unwritten tail of a page and weigh it by zero, and 0 * NaN is NaN.
-    make = torch.zeros if zeroed else torch.empty
-    allocate = partial(make, device=device.torch_name)
+    allocate = partial(torch.zeros if zeroed else _with_a_zero_null_page, device=device.torch_name)
     pages = {}
     for layout in dict.fromkeys(layouts.values()):
-        layers = [layer for layer in layouts if layouts[layer] == layout]
+        alike = [layer for layer in layouts if layouts[layer] == layout]
+        by_group = [[layer for layer in alike if layer in group] for group in groups or [alike]]
         pool = _state_pool if layout.conv_taps else _token_pool
-        for layer, unscaled in zip(layers, pool(allocate, layout, len(layers), num_pages), strict=True):
-            is_scaled = layout.kv_dtype.is_quantized and layer in scales
-            pages[layer] = _with_scales(unscaled, *scales[layer]) if is_scaled else unscaled
+        views = list(pool(allocate, layout, max(map(len, by_group)), num_pages))
+        for layers in by_group:
+            for layer, unscaled in zip(layers, views, strict=False):
+                is_scaled = layout.kv_dtype.is_quantized and layer in scales
+                pages[layer] = _with_scales(unscaled, *scales[layer]) if is_scaled else unscaled
     return pages
+
+
+def _with_a_zero_null_page(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
+    """For a shape that starts [layer, page]."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor.view(torch.uint8)[:, NULL_PAGE] = 0
+    return tensor
 
 
 def _with_scales(pages: LayerPages, key_scale: float, value_scale: float) -> LayerPages:

@@ -1,31 +1,52 @@
 """The route table at work: the one object through which a model reaches attention."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from fmha_serve.backends.library import Kernel
+from fmha_serve.backends.library import FmhaLibrary, Kernel
 from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import NO_SLOT, Batch, BatchLimits, PaddedStep
 from fmha_serve.core.case import Phase, Role
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.manager import KVCacheManager
-from fmha_serve.kvcache.sharing import with_shared_runs
+from fmha_serve.kvcache.sharing import SharingRule, with_shared_runs
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.selector.selector import prevents_graphs
 from fmha_serve.selector.self_test import build_kernels, check_kernels
 
 
-@dataclass
+class Outside(Protocol):
+    def __call__(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Has a call made between two graphs, whenever they are replayed."""
+
+
+@dataclass(slots=True)
 class _LiveRoute:
     route: Route
     kernel: Kernel
+    library: FmhaLibrary
+    reads_shared_runs: bool = False
     calls: int = 0
+    rows: slice = field(default_factory=lambda: slice(0))
+    """Its part of the planned step."""
+
+    is_outside: bool = False
+    """That step is for a graph, which cannot hold this kernel."""
+
+
+@dataclass(slots=True)
+class _LiveGroup:
+    """Layers with page numbers of their own."""
+
+    slot_buffer: torch.Tensor
+    slots: torch.Tensor
+    routes: dict[Phase, list[_LiveRoute]] = field(default_factory=dict)
+    sharing_rules: dict[Phase, SharingRule] = field(default_factory=dict)
 
 
 class RoutedAttention:
@@ -34,29 +55,29 @@ class RoutedAttention:
         self._manager = manager
         self._limits = limits
         routes = [route for route in manager.routes.routes if route.case.layer.role is role]
-        self._live = [_LiveRoute(*pair) for pair in zip(routes, build_kernels(routes, limits), strict=True)]
-        self._kernels = {
-            (layer, live.route.case.phase): live.kernel for live in self._live for layer in live.route.layers
+        self._live = [
+            _LiveRoute(route, kernel, library_for(route.library, route.case))
+            for route, kernel in zip(routes, build_kernels(routes, limits), strict=True)
+        ]
+        self._route_of = {
+            (layer, live.route.case.phase): live for live in self._live for layer in live.route.layers
         }
-        rules = (
-            (route.case.phase, library_for(route.library, route.case).sharing_rule(route.case))
-            for route in routes
-        )
-        self._sharing_rules = {phase: rule for phase, rule in rules if rule}
+        self.page_sizes: dict[int, int] = {}
+        """By number, the groups that have layers of this role. A step has a batch for each, in each phase."""
+
+        self._groups: dict[int, _LiveGroup] = {}
+        self._group_of: dict[int, _LiveGroup] = {}
         capacity = max(limits.max_rows(route.case) for route in routes)
-        self._slot_buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
-        self._slots = self._slot_buffer[:0]
-        self._tokens_of: dict[Phase, slice] = {}
-
-    @property
-    def capturable(self) -> bool:
-        """Whether a step with no prefill can run under a CUDA graph."""
-        return not any(prevents_graphs(live.route) for live in self._live)
-
-    @cached_property
-    def captures_prefill(self) -> bool:
-        """Whether any step can, if it is planned with `pad_to`."""
-        return all(library_for(live.route.library, live.route.case).pads_steps for live in self._live)
+        for number, group in enumerate(manager.paging.groups):
+            if members := [live for live in self._live if live.route.layers[0] in group.layers]:
+                buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
+                self.page_sizes[number] = group.page_size
+                self._groups[number] = _live_group(members, buffer, may_share=group.keeps_all_tokens)
+                self._group_of |= dict.fromkeys(group.layers, self._groups[number])
+        self._phases: Sequence[Phase] = ()
+        self._skipped: set[int] = set()
+        self.outside: Outside | None = None
+        """Set while a graph is captured."""
 
     def self_test(self) -> None:
         """Runs every route on pages of its own, and raises a `SetupError` if any fails or is wrong."""
@@ -65,37 +86,33 @@ class RoutedAttention:
     @property
     def can_share(self) -> bool:
         """Whether `plan` ever finds shared pages worth reading once."""
-        return bool(self._sharing_rules)
+        return any(group.sharing_rules for group in self._groups.values())
 
     def plan(self, batches: Sequence[Batch], pad_to: int | None = None) -> bool:
-        """Prepares a step whose tokens are those of `batches`, end to end: one batch for each phase.
+        """Prepares a step whose tokens lie phase after phase. It has a batch for each phase and group.
 
         Gives whether the step has shared runs, and so needs the graph that was captured with them.
         With `pad_to`, the step has that many rows, and the results of the spare ones are undefined.
-        Its launches then depend only on that number, on its phases and on whether it has shared runs.
+        Its launches then depend only on that number, on its phases and on whether it has shared runs,
+        but for those that go to `outside`.
         """
-        slots = [batch.slots for batch in batches]
-        self._tokens_of = {}
-        start, shares = 0, False
-        for batch in batches:
-            batch = with_shared_runs(batch, self._sharing_rules.get(batch.phase))
-            shares |= batch.shared_runs is not None
-            self._tokens_of[batch.phase] = slice(start, start + batch.num_tokens)
-            if pad_to and self.captures_prefill:
-                batch = replace(batch, graphed=True, padded_step=PaddedStep(pad_to, start))
-                self._tokens_of[batch.phase] = slice(None)
-            start += batch.num_tokens
-            for live in self._live:
-                if live.route.case.phase is batch.phase:
-                    live.kernel.plan(batch)
-                    live.calls += len(live.route.layers)  # here, since a graph's replay runs no Python
-        if pad_to:
-            slots.append(np.full(pad_to - start, NO_SLOT))
-        self._slots = upload(np.concatenate(slots), self._slot_buffer)
+        self._phases = list(dict.fromkeys([batch.phase for batch in batches]))
+        assert len(batches) == len(self._phases) * len(self._groups), "a group of layers has no batch"
+        shares = False
+        for number, group in self._groups.items():
+            start, slots = 0, []
+            for batch in batches:
+                if batch.group == number:
+                    shares |= _plan_batch(group, batch, start, pad_to)
+                    slots.append(batch.slots)
+                    start += batch.num_tokens
+            if pad_to:
+                slots.append(np.full(pad_to - start, NO_SLOT))
+            group.slots = upload(np.concatenate(slots), group.slot_buffer)
         return shares
 
     def destination(self, layer: int) -> Destination:
-        return Destination(self._manager.pages[layer], self._slots)
+        return Destination(self._manager.pages[layer], self._group_of[layer].slots)
 
     def read(self, layer: int, query: torch.Tensor, sinks: torch.Tensor | None = None) -> torch.Tensor:
         """Attends to the cache, which holds the step's keys and values by now. Graph-safe."""
@@ -105,9 +122,32 @@ class RoutedAttention:
         self, out: torch.Tensor, layer: int, query: Any, sinks: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The same, for any kind of layer and its class of queries."""
-        for phase, tokens in self._tokens_of.items():
-            self._kernels[layer, phase].run(query[tokens], self._manager.pages[layer], out[tokens], sinks)
+        if layer in self._skipped:
+            return out.zero_()
+        if not self.outside:
+            self._run(layer, self._phases, query, out, sinks)
+            return out
+        left_out = [phase for phase in self._phases if self._route_of[layer, phase].is_outside]
+        self._run(layer, [phase for phase in self._phases if phase not in left_out], query, out, sinks)
+        if left_out:
+            self.outside(self._run, layer, left_out, query, out, sinks)
         return out
+
+    def _run(
+        self, layer: int, phases: Sequence[Phase], query: Any, out: torch.Tensor, sinks: torch.Tensor | None
+    ) -> None:
+        for phase in phases:
+            live = self._route_of[layer, phase]
+            live.kernel.run(query[live.rows], self._manager.pages[layer], out[live.rows], sinks)
+
+    @contextmanager
+    def last_layers_only(self) -> Iterator[None]:
+        """Each route runs for its last layer, and gives zeros for the others. It takes as much memory."""
+        self._skipped = {layer for live in self._live for layer in live.route.layers[:-1]}
+        try:
+            yield
+        finally:
+            self._skipped = set()
 
     def reset_calls(self) -> None:
         for live in self._live:
@@ -117,3 +157,33 @@ class RoutedAttention:
         """The route table, with how many layer calls each route has served."""
         rows = [live.route.to_json() | {"calls": live.calls} for live in self._live]
         return {"routes": rows, "warnings": list(self._manager.routes.warnings)}
+
+
+def _live_group(members: Sequence[_LiveRoute], slot_buffer: torch.Tensor, *, may_share: bool) -> _LiveGroup:
+    group = _LiveGroup(slot_buffer, slot_buffer[:0])
+    for live in members:
+        case = live.route.case
+        group.routes.setdefault(case.phase, []).append(live)
+        if may_share and (rule := live.library.sharing_rule(case)):
+            group.sharing_rules[case.phase], live.reads_shared_runs = rule, True
+    return group
+
+
+def _plan_batch(group: _LiveGroup, batch: Batch, start: int, pad_to: int | None) -> bool:
+    """For a batch whose tokens begin at row `start`. Gives whether it has shared runs."""
+    rule = group.sharing_rules.get(batch.phase)
+    shared = with_shared_runs(batch, rule)
+    if batch.shared_runs is not None:
+        batch = replace(batch, shared_runs=None)
+    for live in group.routes[batch.phase]:
+        library, planned = live.library, shared if live.reads_shared_runs else batch
+        live.is_outside = not library.pads_steps if pad_to else batch.graphed and not library.capturable
+        if live.is_outside:
+            planned = planned.without_fillers()
+        live.rows = slice(start, start + planned.num_tokens)
+        if pad_to and not live.is_outside:
+            planned = replace(planned, graphed=True, padded_step=PaddedStep(pad_to, start))
+            live.rows = slice(None)
+        live.kernel.plan(planned)
+        live.calls += len(live.route.layers)  # here, since a graph's replay runs no Python
+    return rule is not None and shared.shared_runs is not None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.routes import Route, format_layers
+from fmha_serve.engine.cache_size import describe_costs
 from fmha_serve.engine.deployment import Deployment
 from fmha_serve.selector.resolve import TunedRoute
 
@@ -23,10 +24,8 @@ def format_route_table(deployment: Deployment) -> str:
         if route.rounds_queries:
             lines.append(f"    {route.library} rounds queries to FP8 here, which costs accuracy")
         lines += (f"    not {name}: {'; '.join(reasons)}" for name, reasons in route.passed_over.items())
-    size = f"KV cache: {deployment.bytes_per_token:,} bytes per token per rank"
-    if deployment.draft_cache:
-        size += f", of which {deployment.draft_cache.bytes_per_token:,} in the draft's own cache"
-    return "\n".join([*lines, "", size, *(f"Warning: {warning}" for warning in deployment.routes.warnings)])
+    warnings = (f"Warning: {warning}" for warning in deployment.routes.warnings)
+    return "\n".join([*lines, "", *describe_costs(deployment), *warnings])
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -30,7 +30,7 @@ def pretend_graphs(engine, batch_sizes, token_counts):
 
     def record(launch, is_warm):
         def replay():
-            hidden = launch()
+            hidden = launch(lambda call, *arguments: call(*arguments))
             replayed_sizes.add(len(hidden))
             return hidden
 

@@ -17,7 +17,7 @@ WORKLOADS = [(256, 0, K, 256), (128, 0, 4 * K, 256), (40, 0, 16 * K, K), (128, 1
 
 
 def submitted(count, shared_len, own_len, output_len, cache_tokens, max_requests=2048, efficient_tokens=K):
-    allocator = PageAllocator(cache_tokens // PAGE, PAGE)
+    allocator = PageAllocator([cache_tokens // PAGE], PAGE)
     limits, rng = BatchLimits(max_requests, 8192, 40 * K), Random(0)
     scheduler = Scheduler(allocator, limits, efficient_tokens=efficient_tokens)
     shared = rng.randbytes(4 * shared_len)

@@ -5,8 +5,9 @@ import pytest
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.device import CPU, describe_gpu
 from fmha_serve.core.errors import ConfigError, SetupError
+from fmha_serve.engine.cache_size import describe_costs
 from fmha_serve.engine.deployment import plan_deployment
-from tests.config.checkpoints import DENSE_M3, EAGLE3, write_checkpoint
+from tests.config.checkpoints import M3, M3_EAGLE3, write_checkpoint
 
 H100 = describe_gpu(90)
 NGRAM = {"decoding_type": "NGram", "max_draft_len": 2}
@@ -76,7 +77,7 @@ def test_limits_and_graph_sizes(tmp_path):
     ],
 )
 def test_the_draft_has_its_own_shape_in_a_shared_or_a_separate_cache(tmp_path, speculation, shared, own):
-    draft = {"speculative_model": write_checkpoint(tmp_path / "draft", EAGLE3), "max_draft_len": 3}
+    draft = {"speculative_model": write_checkpoint(tmp_path / "draft", M3_EAGLE3), "max_draft_len": 3}
     deployment = describe(write_checkpoint(tmp_path), speculative_config=speculation | draft)
     assert len(deployment.cache.layers) == shared
     assert (deployment.draft_cache and len(deployment.draft_cache.layers)) == own
@@ -85,6 +86,39 @@ def test_the_draft_has_its_own_shape_in_a_shared_or_a_separate_cache(tmp_path, s
         ((4,), 64, query_len) for query_len in (1, 1, 4)
     ]
     assert deployment.bytes_per_token == (4 * 2 + 4) * 2 * 128 * 2
+
+
+def test_max_attention_window_repeats_over_the_layers_and_widens_none(tmp_path):
+    model = write_checkpoint(tmp_path, architectures=["MistralForCausalLM"], sliding_window=256)
+    draft = write_checkpoint(tmp_path / "draft", num_hidden_layers=1)
+    speculation = {"decoding_type": "Draft_Target", "max_draft_len": 1, "speculative_model": draft}
+    cache = {"max_attention_window": [64, 512, 128]}
+    deployment = describe(model, kv_cache_config=cache, speculative_config=speculation)
+    windows = [layer.spec.window for cache in deployment.caches for layer in cache.layers]
+    assert windows == [64, 256, 128, 64, 512]
+    whole = describe(write_checkpoint(tmp_path, M3), kv_cache_config={"max_attention_window": [4096]})
+    assert len(whole.cache.paging.groups) == 1
+
+
+def test_check_gives_the_cost_of_a_window(published_configs):
+    assert list(describe_costs(describe(str(published_configs / "models/gpt-oss-20b"))))[1:] == [
+        "    whole contexts: 24,576 bytes per token, in layers 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23",
+        f"    windows of 128: 24,576 bytes per token, up to {160 * 24576:,} per sequence, "
+        "in layers 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22",
+        f"    a sequence of 131,072 tokens: {(131072 + 160) * 24576:,} bytes",
+    ]
+
+
+def test_states_are_counted_unquantized_and_refuse_reuse_and_drafts(published_configs):
+    model = str(published_configs / "models/Kimi-K3")
+    deployment = describe(model, kv_cache_config={"dtype": "fp8"})
+    dtypes = {layer.spec.kind: layer.kv_dtype for layer in deployment.cache.layers}
+    assert dtypes == {"mla": "fp8", "recurrent": "bf16"}
+    assert round(deployment.cache.paging.page_bytes[1] / 2**20) == 429
+    with pytest.raises(ConfigError, match=r"enable_block_reuse is true.* are recurrent"):
+        describe(model, kv_cache_config={"enable_block_reuse": True})
+    with pytest.raises(ConfigError, match=r"speculative_config is set.* are recurrent"):
+        describe(model, speculative_config=NGRAM)
 
 
 def test_the_faults_of_both_caches_come_in_one_error(tmp_path):
@@ -124,7 +158,6 @@ def test_ignored_keys_are_named_in_one_log_line(tmp_path, caplog):
         ({}, {"speculative_config": NGRAM, "max_num_tokens": 2}, "max_num_tokens, 2, must be above"),
         ({}, {"speculative_config": NGRAM, "max_seq_len": 2}, "max_seq_len, 2, must be above"),
         ({}, {"modeling_v2": "require"}, "modeling_v2"),
-        ({"architectures": ["Qwen3MoeForCausalLM"]}, {}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized weights (awq)"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "'dynamic'"),
         ({"hidden_act": "gelu"}, {}, "'gelu'"),
@@ -148,7 +181,9 @@ def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
         ({}, {"speculative_config": {"decoding_type": "MTP"}}, "has no MTP layer"),
         ({}, {"sparse_attention_config": {"algorithm": "minimax_m3"}}, "is for MiniMax-M3"),
         ({"quantization_config": {"kv_cache_quant_algo": "INT8"}}, {}, "declares a KV cache in int8"),
-        (DENSE_M3, {"kv_cache_config": {"tokens_per_block": 32}}, "needs pages of 128"),
+        (M3, {"kv_cache_config": {"tokens_per_block": 32}}, "needs pages of 128"),
+        (M3, {"kv_cache_config": {"max_attention_window": [64]}}, "window to the sparse layers 3-4"),
+        ({}, {"kv_cache_config": {"max_attention_window": [64] * 5}}, "5 entries, but the model has 4"),
     ],
 )
 def test_settings_that_do_not_fit_the_model(tmp_path, config, keys, message):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fmha_serve.backends.native import Native
 from tests.engine.drafting import KINDS, speculation, watch_drafts
 from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import reference_logits, save_tiny_model
@@ -81,6 +82,24 @@ def test_graph_replay_matches_eager_between_captured_sizes(engine, folder):
             for each in (engine, eager)
         )
         torch.testing.assert_close(graphed, plain, atol=LOGPROB_TOLERANCE / 2, rtol=0)
+
+
+@pytest.mark.parametrize("library", ["sdpa", "native"])
+def test_graphs_are_split_around_the_calls_that_they_cannot_hold(model, folder, library, monkeypatch):
+    monkeypatch.setenv("TLLM_FMHA_LIBS", library)
+    monkeypatch.setattr(Native, "pads_steps", False)
+    speculation = {"decoding_type": "NGram", "max_draft_len": 2, "max_matching_ngram_size": 1}
+    keys = {"speculative_config": speculation, "cuda_graph_config": {"batch_sizes": [1, 4]}}
+    engine = start_engine(folder, CACHE, **keys | ON_GPU)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    generate(engine, random_prompts(20), greedy(1))
+    assert len(replays) == 3  # before, between and after the two layers' calls
+    generate(engine, [[5]], greedy(2))
+    assert len(replays) == 6 + (3 if library == "sdpa" else 1)
+    for count in (1, 3, 6):
+        assert_logprobs_match(engine, model, count)
+    assert engine.stats.num_verify_steps
 
 
 def test_a_decode_step_never_synchronises(engine):

@@ -153,7 +153,7 @@ def test_calls_count_layers_times_steps_for_each_route():
     prefill = Batch.of(Phase.PREFILL, 32, [5, 7], [5, 7], [[1], [2]])
     decode = Batch.of(Phase.DECODE, 32, [1], [9], [[3]])
     for step in ([prefill], [prefill, decode], [decode], [decode]):
-        attention.plan(step)
+        attention.plan([replace(batch, group=group) for batch in step for group in (0, 1)])
     assert calls() == [4, 6, 0, 2, 3, 0]
     attention.reset_calls()
     assert calls() == [0] * 6
