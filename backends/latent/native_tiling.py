@@ -18,5 +18,9 @@ def absorbed_tiling(case: AttentionCase) -> Tiling:
 def dense_tiling(case: AttentionCase) -> Tiling:
     """That of a prefill with a KV head for each head, and as wide as the values."""
     layer = case.layer
-    expanded = LayerSpec(layer.num_heads, layer.num_heads, expanded_sizes(layer)[1], layer.dtype)
-    return choose_tiling(replace(case, layer=expanded, kv_dtype=layer.dtype))
+    key_dim, value_dim = expanded_sizes(layer)
+    expanded = LayerSpec(layer.num_heads, layer.num_heads, value_dim, layer.dtype)
+    tiling = choose_tiling(replace(case, layer=expanded, kv_dtype=layer.dtype))
+    if tiling.kernel is KernelKind.MANY_ROWS and key_dim > value_dim:
+        return replace(tiling, tile=32, grain=32)  # some cards have only 99 KiB of shared memory
+    return tiling
