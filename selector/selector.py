@@ -43,7 +43,7 @@ class Selector:
             for name in self._chain.ignored
         ]
         warnings += [
-            f"{route.library} cannot run under a CUDA graph, so decode steps run without one and are slower."
+            f"{route.library} cannot run under a CUDA graph, so graphs are split around its calls, which is slower."
             for route in routes
             if prevents_graphs(route)
         ]

@@ -14,6 +14,7 @@ from fmha_serve.selector.chain import VARIABLE, parse_chain
 from fmha_serve.selector.faults import describe_case
 from fmha_serve.selector.node import Node, detect_card
 from fmha_serve.selector.profile import CaseKey, Profile, TunedCase, read_profile, write_profile
+from fmha_serve.selector.rules import pinned_library
 from fmha_serve.server.route_table import align, format_route_table
 
 DEFAULT_PROFILE = Path("fmha-profile.json")
