@@ -8,6 +8,7 @@ import inspect
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _OBSTACLES = {
     "num_codebooks": "a step takes several tokens",
     "alibi": "its attention adds ALiBi biases",
     "kv_lora_rank": "it has latent attention",
+    "v_head_dim": "its values have a head size of their own",
     "attn_temperature_tuning": "it takes positions from transformers' own cache",
     "state_size": "it has recurrent layers",
 }
@@ -56,15 +58,16 @@ def transformers_config(keys: dict[str, Any]) -> Any:
 
 
 def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
-    for key, reason in _OBSTACLES.items():
-        if getattr(config, key, None) or getattr(text, key, None):
-            yield reason
+    for part in (config, *_by_layer(text)):
+        yield from (reason for key, reason in _OBSTACLES.items() if getattr(part, key, None))
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if others := sorted(set(kinds) - _ATTENDING_LAYERS):
         yield f"it has layers of type {', '.join(others)}"
     # Some models do so only among an image's tokens, and say "vision".
     is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if is_bidirectional or not getattr(text, "is_causal", True):
+    may_encode = "create_bidirectional_mask" in source and "config.is_decoder" in source
+    is_encoder = may_encode and not getattr(text, "is_decoder", True)
+    if is_bidirectional or is_encoder or not getattr(text, "is_causal", True):
         yield "its attention is not causal"
     # transformers itself tells by the source.
     if "ALL_ATTENTION_FUNCTIONS" not in source:
@@ -72,14 +75,16 @@ def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
         yield f"it does not use transformers' attention interface{alibi}"
 
 
+def _by_layer(text: Any) -> list[Any]:
+    if getattr(text, "is_heterogeneous", False):
+        return list(text.per_layer_config)
+    return [text] * getattr(text, "num_hidden_layers", 1)
+
+
 def _fields(text: Any, source: str) -> dict[str, Any]:
     count, context = text.num_hidden_layers, text.max_position_embeddings
-    by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text] * count
-    kinds = getattr(text, "layer_types", None) if "layer_types" in source else None
-    layers = [
-        _layer(each, source, context, kinds[number] if kinds else "sliding_attention")
-        for number, each in enumerate(by_layer)
-    ]
+    by_layer = _by_layer(text)
+    layers = [_layer(each, source, context, number) for number, each in enumerate(by_layer)]
     width = getattr(by_layer[0], "intermediate_size", None)
     return {
         "vocab_size": text.vocab_size,
@@ -93,22 +98,29 @@ def _fields(text: Any, source: str) -> dict[str, Any]:
         "rope_parameters": {"original_max_position_embeddings": context},
         "fixed_rope_length": _fixed_rope_length(text),
         "specs": layers,
-        "known_keys": [*text.to_dict(), *text.attribute_map],
+        "known_keys": [*(field.name for field in fields(text)), *text.attribute_map],
     }
 
 
-def _layer(config: Any, source: str, context: int, kind: str) -> dict[str, Any]:
+def _layer(config: Any, source: str, context: int, number: int) -> dict[str, Any]:
     def used(key: str) -> Any:
         """A config.json may hold keys that its model never reads."""
         return getattr(config, key, None) if key in source else None
 
-    heads = config.num_attention_heads
+    def of_layer(key: str, otherwise: Any) -> Any:
+        return used(key)[number] if used(key) else otherwise
+
+    heads = of_layer("num_attention_heads_per_layer", config.num_attention_heads)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if used("new_decoder_architecture") is not None:  # Falcon
+        kv_heads = 1 if config.multi_query and not config.new_decoder_architecture else config.num_kv_heads
+    kind = of_layer("layer_types", "sliding_attention")
     is_windowed = kind == "sliding_attention" and "create_sliding_window_causal_mask" in source
     window = used("sliding_window") if is_windowed else None
     pre_scalar = used("query_pre_attn_scalar")
     return {
         "num_heads": heads,
-        "num_kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "num_kv_heads": kv_heads,
         "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "window": window if window and window < context else None,
         "scale": pre_scalar**-0.5 if pre_scalar else used("attention_multiplier"),

@@ -9,10 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.sdpa.kernel import BACKENDS
 from fmha_serve.core.case import LayerSpec
-from fmha_serve.core.errors import SetupError
-from fmha_serve.models.adapter.modules import SERVING, Call, run_sequence, run_tokens
+from fmha_serve.core.errors import FmhaServeError, SetupError
+from fmha_serve.models.adapter.modules import SERVING, Call, load_modules, rule_of, run_sequence, run_tokens
 from fmha_serve.models.calibration import sample_tokens
 from fmha_serve.models.families.adapted import Adapted, refusal
+from fmha_serve.models.weights import Weights
 
 NUM_TOKENS = 11
 
@@ -40,16 +41,18 @@ def logit_scale(call: Call) -> float:
     return float(call.options.get("scaling") or call.query.shape[2] ** -0.5)
 
 
-def inspect_and_serve(model: Any, config: Adapted) -> None:
-    """Raises a `SetupError` unless serving will give the model's own results. Leaves it `SERVING`."""
+def load_inspected(config: Adapted, weights: Weights) -> Any:
+    """The model, `SERVING`. Raises a `SetupError` unless serving will give its own results."""
     try:
+        model = load_modules(config, weights)
         obstacle = next(_obstacles(model, config), None)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, FmhaServeError):
         raise
     except Exception as error:  # the modules are a program, and may fail in any way
-        obstacle = f"it does not run through the attention interface ({type(error).__name__}: {error})"
+        obstacle = f"it does not load and run with another attention ({type(error).__name__}: {error})"
     if obstacle:
         raise SetupError([refusal(f"The model is a {config.architecture}, which", [obstacle])])
+    return model
 
 
 def _obstacles(model: Any, config: Adapted) -> Iterator[str]:
@@ -88,9 +91,9 @@ def _faults(call: Call, spec: LayerSpec, context: int) -> Iterator[str]:
         yield f"caps its logits at {cap}, where its config.json suggests {spec.soft_cap}"
     if (call.options.get("s_aux") is not None) != spec.has_sinks:
         yield "differs from the others in having sinks"
-    if not hasattr(call.mask, "rule"):
+    if not (rule := rule_of(call.mask)):
         yield "adds a bias to its attention logits, or builds its own mask"
-    elif not _is_causal(call.mask.rule, spec.window or context, context):
+    elif not _is_causal(rule, spec.window or context, context):
         yield f"does not attend to the last {spec.window or context} tokens, as its config.json suggests"
 
 

@@ -10,8 +10,8 @@ import torch
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.kvcache.write import write_kv
 from fmha_serve.models import calibration
-from fmha_serve.models.adapter.inspection import Recorder, inspect_and_serve, logit_scale, waits_for_device
-from fmha_serve.models.adapter.modules import Call, body_of, load_modules, run_tokens
+from fmha_serve.models.adapter.inspection import Recorder, load_inspected, logit_scale, waits_for_device
+from fmha_serve.models.adapter.modules import Call, body_of, run_tokens
 from fmha_serve.models.families.adapted import Adapted
 from fmha_serve.models.head_transform import HeadTransform
 from fmha_serve.models.parts import Attention
@@ -26,8 +26,7 @@ class AdaptedModel:
         self.kv_scales: dict[int, tuple[float, float]] = {}
         self._first_layer = first_layer
         self._transforms: dict[int, HeadTransform] = {}
-        self._head = model = load_modules(config, weights)
-        inspect_and_serve(model, config)
+        self._head = model = load_inspected(config, weights)
         self.is_capturable = self.device.type != "cuda" or not waits_for_device(model)
         self.embedding: torch.Tensor = model.get_input_embeddings().weight
         self._body = _detach_body(model)

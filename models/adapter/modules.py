@@ -1,6 +1,7 @@
 """A transformers model, loaded, and called with an attention function of the caller's."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,9 @@ class Call(NamedTuple):
 Attend = Callable[[Call], torch.Tensor]
 """Is called by each layer in turn, and gives [token, head, dim]."""
 
+# Not an argument of the forward pass, since some models do not hand those on to their layers.
+_attend: ContextVar[Attend] = ContextVar("attend")
+
 
 def load_modules(config: Adapted, weights: Weights) -> Any:
     """The causal language model, on the device and `INSPECTING`."""
@@ -59,12 +63,25 @@ def body_of(model: Any) -> Any:
 
 def run_tokens(forward: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> Any:
     """Each token is a sequence of its own, so that nothing but attention can mix two requests."""
-    return forward(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False, attend=attend)
+    return _run(forward, attend, input_ids=tokens[:, None], position_ids=positions[:, None])
 
 
 def run_sequence(forward: Any, tokens: torch.Tensor, attend: Attend) -> Any:
     """The tokens are one prompt, as transformers itself would run it."""
-    return forward(input_ids=tokens[None], use_cache=False, attend=attend)
+    return _run(forward, attend, input_ids=tokens[None])
+
+
+def rule_of(mask: Any) -> Any:
+    """Of a mask that was built while `INSPECTING`, or of a slice of one. None for any other."""
+    return getattr(mask, "rule", None) or getattr(getattr(mask, "_base", None), "rule", None)
+
+
+def _run(forward: Any, attend: Attend, **inputs: torch.Tensor) -> Any:
+    before = _attend.set(attend)
+    try:
+        return forward(**inputs, use_cache=False)
+    finally:
+        _attend.reset(before)
 
 
 def _read(own_config: Any, weights: Checkpoint, options: dict[str, Any]) -> Any:
@@ -106,14 +123,12 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: Any = None,
-    *,
-    attend: Attend,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """transformers gives [batch, head, token, dim], and takes [batch, token, head, dim] back."""
     batch = len(query)
     query, key, value = (each.transpose(1, 2).flatten(0, 1).contiguous() for each in (query, key, value))
-    return attend(Call(query, key, value, attention_mask, options)).unflatten(0, (batch, -1)), None
+    return _attend.get()(Call(query, key, value, attention_mask, options)).unflatten(0, (batch, -1)), None
 
 
 def _mask_with_rule(
