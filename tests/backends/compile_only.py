@@ -1,6 +1,6 @@
 """`python -m tests.backends.compile_only SM CASE...` compiles kernels for a GPU that is not there.
 
-A case is `HEAD_DIM:KV_DTYPE`. It prints each kernel's name and the shared memory that it takes.
+A case is `HEAD_DIM:KV_DTYPE` or `mla:KV_DTYPE`. It prints each kernel's name and its shared memory.
 """
 
 import sys
@@ -12,13 +12,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fmha_serve.backends import probe
+from fmha_serve.backends.latent.bare import bare_calls
+from fmha_serve.backends.latent.native import LatentNative
 from fmha_serve.backends.native import Native
 from fmha_serve.backends.native.launches import Pass
-from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.batch import Batch, BatchLimits
+from fmha_serve.core.case import AttentionCase, Dtype, LatentHeads, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import Device
 from fmha_serve.core.routes import Route
+from fmha_serve.kvcache.layout import PoolLayout
+from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write_kernel import write_kv_fused
+
+LIMITS = BatchLimits(4, 64, 512)
 
 
 class GpuOnCpu(Device):
@@ -44,14 +50,25 @@ def compile_without_running(sm, on_compiled):
     probe.write_kv = write_kv_fused
 
 
+def compile_mla(sm, kv_dtype):
+    layer = LayerSpec(16, 1, 576, kind=LayerKind.MLA, latent=LatentHeads(512, 128, 128))
+    for phase in (Phase.PREFILL, Phase.VERIFY):
+        case = AttentionCase(layer, phase, 32, kv_dtype, GpuOnCpu(sm), 4)
+        pages = allocate_pools({0: PoolLayout.of(Route(case, (0,), "native"))}, 1, case.device, {})
+        bare_calls(LatentNative(), case, LIMITS, Batch.of(phase, 32, [4], [4], [[0]]), pages.values())
+
+
 if __name__ == "__main__":
     sm = int(sys.argv[1])
     compile_without_running(sm, lambda compiled: print(compiled.name, compiled.metadata.shared))
     for head_dim, kv_dtype in (text.split(":") for text in sys.argv[2:]):
+        if head_dim == "mla":
+            compile_mla(sm, Dtype(kv_dtype))
+            continue
         for phase, new in zip(Phase, (1, 1, 4), strict=True):
             case = AttentionCase(
                 LayerSpec(16, 2, int(head_dim)), phase, 32, Dtype(kv_dtype), GpuOnCpu(sm), new
             )
             problem = probe.Probe(Route(case, (0,), "native"), [(40, new)])
-            kernel = Native().build(case, BatchLimits(4, 64, 512))
+            kernel = Native().build(case, LIMITS)
             kernel.load(problem.query, problem.layers[0], problem.query.clone(), None)

@@ -64,7 +64,7 @@ def check(batch, window, own, shared):
     }
     taken = [part for numbers in merges.values() for part in numbers]
     assert len(set(taken)) == len(taken) and max(taken, default=-1) < max_parts(own, shared, batch.num_tokens)
-    for token, position in enumerate(batch.positions):
+    for token, position in enumerate(batch.positions if batch.kv_bounds is None else batch.kv_bounds - 1):
         for head in range(KV_HEADS):
             firsts, ends = zip(*sorted(ranges[token, head]), strict=True)
             assert firsts[1:] == ends[:-1], "keys are read twice, or not at all"
@@ -82,6 +82,23 @@ lengths = st.one_of(st.integers(0, 70), st.integers(0, 9000))
 )
 def test_prefill_covers_each_visible_key_once(requests, window):
     check(batch_of(Phase.PREFILL, requests), window, PREFILL, None)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(lengths, st.integers(1, 30)), min_size=1, max_size=4), st.randoms())
+def test_heads_in_bands_cover_the_keys_up_to_each_bound_even_where_there_are_none(requests, draw):
+    batch = batch_of(Phase.PREFILL, requests)
+    bounds = (batch.positions + 1) * np.int32([draw.random() < 0.5 for _ in batch.positions])
+    check(replace(batch, kv_bounds=bounds), None, replace(PREFILL, heads_in_bands=True), None)
+
+
+def test_heads_in_bands_share_the_work_evenly_and_start_on_few_heads():
+    division = Division(128, 128, 64, False, 132, 132, 2, 1, heads_in_bands=True)
+    plan = plan_batch(batch_of(Phase.PREFILL, [(0, 4096)]), None, division, None)
+    programs = list(segments_of(plan, plan.own, division))
+    shares = [sum(end - first + 128 for _, first, end, *_ in walked) for walked in programs]
+    assert max(shares) < 1.02 * np.mean(shares)
+    assert len({walked[0][3] for walked in programs}) <= 16
 
 
 @settings(max_examples=60)
