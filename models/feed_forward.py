@@ -72,8 +72,12 @@ def _load_experts(weights: Weights, name: str, spec: ExpertsSpec, hidden_size: i
     router = load_router(weights, name, spec, hidden_size)
     outer = spec.latent.width if spec.latent else hidden_size
     stacks = (read(weights, f"{name}.experts", spec, outer) for read in (read_gate_up, read_down))
-    gate_up, down = stacks
-    return TorchExperts(router, gate_up, down, spec.activation)
+    if weights.device.type == "cpu":
+        gate_up, down = stacks
+        return TorchExperts(router, gate_up, down, spec.activation)
+    from fmha_serve.models.gpu_experts import load_gpu_experts  # a CPU install has no Triton
+
+    return load_gpu_experts(router, stacks, spec, outer, weights.dtype)
 
 
 def load_feed_forward(config: ModelConfig, weights: Weights, layer: str, number: int) -> FeedForward:

@@ -21,6 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fmha_serve.backends.native.kernels.hopper_loader import Ring, ring_slot
 from fmha_serve.backends.native.kernels.renamed import barrier, tma_load, tma_store
+from fmha_serve.backends.native.kernels.warpgroups import give_back
 from fmha_serve.core import overlap
 from fmha_serve.models.feed_forward_spec import Activation
 from fmha_serve.models.kernels.activation import activated, as_constant
@@ -128,10 +129,10 @@ def _multiply(
             both = weight_tiles.index(slot).reshape([2 * _TILE, _DEPTH]).permute((1, 0))
             acc = warpgroup_mma(ring.tiles.index(slot), both, acc, use_acc=first > 0, is_async=True)
             acc = warpgroup_mma_wait(1, deps=[acc])
-            _give_back(ring, count - 1, first > 0)
+            give_back(ring, count - 1, first > 0)
             count += 1
         acc = warpgroup_mma_wait(0, deps=[acc])
-        _give_back(ring, count - 1, True)
+        give_back(ring, count - 1)
 
         gate, up = acc.reshape(_TILE, 2, _TILE).permute(0, 2, 1).split()
         result = activated(gate, up, ACTIVATION, True).to(out.dtype)
@@ -143,10 +144,3 @@ def _multiply(
         token, output = _corner(number, height, WIDTH)
         tma_store(out, [token, output], staged)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _give_back(ring, count, exists):
-    slot, _ = ring_slot(ring, count)
-    barrier()
-    mbarrier.arrive(ring.drained.index(slot), count=1, pred=exists)

@@ -1,0 +1,143 @@
+"""A product over packed weights for one token, which is bound by reading them.
+
+A program takes one tile, and its warps share out the inputs. In the experts' last product they share out
+the token's experts too, so the weighted sum needs no further launch. Small programs keep all SMs evenly busy.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from fmha_serve.backends.native.kernels.paging import along, per_run
+from fmha_serve.backends.native.kernels.renamed import async_load
+from fmha_serve.backends.native.kernels.unpack import halves, interleave
+from fmha_serve.core import overlap
+from fmha_serve.models.kernels import routing, tiles
+from fmha_serve.models.kernels.activation import activated
+
+
+@gluon.jit
+def lone_product(
+    values, weight, out, choice,
+    S: gl.constexpr, SPLITS: gl.constexpr, R: gl.constexpr, ACTIVATION: gl.constexpr, ADDS: gl.constexpr,
+    OVERLAPPED: gl.constexpr,
+):  # fmt: skip
+    """The grid is (row of `out`, tile), and `values` is seen as words. SPLITS warps share an expert.
+
+    With a `choice`, the rows of the experts' inner values are each token's slots, one after another.
+    """
+    row, tile, warps = gl.program_id(0), gl.program_id(1), tiles.tile_numbers(S)
+    first_units, experts = warps % SPLITS * S.UNITS, warps * 0
+    sources, shares = experts + row, experts + 1.0
+    if R is not None:
+        if ADDS:  # the launch before this one let it start only once the choice was made
+            slots = warps // SPLITS
+            experts, shares = routing.recall(choice, row, slots, R)
+            first_units = gl.where(slots < R.TOP_K, first_units, S.ALL_UNITS)
+            sources = row * R.TOP_K + slots
+        else:
+            overlap.wait_for_earlier_kernels(OVERLAPPED)
+            experts, _ = routing.recall(choice, row // R.TOP_K, warps * 0 + row % R.TOP_K, R)
+            sources //= R.TOP_K
+    overlap.let_next_kernel_start(OVERLAPPED)
+    STRIDE: gl.constexpr = SPLITS * S.UNITS
+    AHEAD: gl.constexpr = min(S.STAGES, (S.ALL_UNITS + STRIDE - 1) // STRIDE)
+    own_tiles = experts * S.ALL_TILES + tile
+    streams = tiles.open_streams(weight, own_tiles, first_units, S)
+    for stage in gl.static_range(AHEAD):
+        tiles.start_copy(streams, stage, stage * STRIDE, S)
+
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.TILES, 1, 1], [1, 16, 8])
+    factors, addends = _factors_and_addends(weight, own_tiles, first_units, shares, gl.SliceLayout(2, MMA))
+    inputs = _open_inputs(values, sources, first_units, S)
+    overlap.wait_for_earlier_kernels(OVERLAPPED)
+    for stage in gl.static_range(AHEAD):
+        _start_input_copy(inputs, stage, stage * STRIDE, S)
+        async_copy.commit_group()
+    outputs = _find_outputs(out, row, tile, S, ACTIVATION, ADDS)
+
+    acc, stage = gl.zeros([S.TILES, 16, 8], gl.float32, MMA), 0
+    for passed in range(AHEAD * STRIDE, S.ALL_UNITS + AHEAD * STRIDE, STRIDE):
+        async_copy.wait_group(AHEAD - 1)
+        step, x = tiles.read(streams, stage, S), _read_inputs(inputs, stage, out.dtype.element_ty, MMA, S)
+        if S.ALL_UNITS > AHEAD * STRIDE:
+            tiles.start_copy(streams, stage, passed, S)
+            _start_input_copy(inputs, stage, passed, S)
+        async_copy.commit_group()
+        stage = tiles.next_stage(stage, S)
+        w = tiles.unpack(step, x.dtype, S).reshape(S.TILES, 16, S.UNITS * tiles.UNIT)
+        acc = mma_v2(gl.convert_layout(w, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True), x, acc)
+    async_copy.wait_group(0)
+
+    # All 8 columns are the same. Each thread then gets every warp's share of one output in each half.
+    parts = (gl.sum(acc, 2) * factors + addends).reshape(S.TILES, 2, 8).permute(0, 2, 1)
+    pointers, real, earlier = outputs
+    totals = gl.sum(gl.convert_layout(parts, _final_layout(S.TILES)), 0)
+    if ACTIVATION is not None:
+        gate, up = totals.split()
+        gate = gl.convert_layout(activated(gate, up, ACTIVATION), gl.SliceLayout(1, totals.type.layout))
+        totals = gate[:, None]
+    gl.store(pointers, (totals + earlier).to(out.dtype.element_ty), real)
+
+
+@gluon.constexpr_function
+def _final_layout(warps):
+    return gl.BlockedLayout([warps, 1, 2], [4, 8, 1], [warps, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _find_outputs(out, row, tile, S: gl.constexpr, ACTIVATION: gl.constexpr, ADDS: gl.constexpr):
+    """Where the results [8, half] go, which of them exist, and what they are added to."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, _final_layout(S.TILES))
+    WIDTH: gl.constexpr = S.OUTPUTS if ACTIVATION is None else S.OUTPUTS // 2
+    columns = tile * 8 + gl.arange(0, 8, gl.SliceLayout(1, LAYOUT))[:, None]
+    if ACTIVATION is None:
+        columns += gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :] * (S.ALL_TILES * 8)
+    pointers, real = out + row * WIDTH + columns, columns < WIDTH
+    return pointers, real, gl.load(pointers, real).to(gl.float32) if ADDS else 0.0
+
+
+@gluon.jit
+def _factors_and_addends(weight, own_tiles, first_units, shares, LAYOUT: gl.constexpr):
+    """What turns the sum over a warp's columns, [warp, 16], into its share of the result."""
+    BY_WARP: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    rows = (
+        gl.convert_layout(own_tiles, BY_WARP)[:, None] * 16
+        + gl.arange(0, 16, gl.SliceLayout(0, LAYOUT))[None, :]
+    )
+    share = gl.convert_layout(shares, BY_WARP)[:, None]
+    factors, addends = share * 0.125, 0.0
+    if weight.row_scales is not None:
+        factors = gl.load(weight.row_scales + rows) * factors
+    if weight.bias is not None:
+        addends = (
+            gl.load(weight.bias + rows, gl.convert_layout(first_units, BY_WARP)[:, None] == 0, 0.0) * share
+        )
+    return factors, addends
+
+
+@gluon.jit
+def _open_inputs(values, sources, first_units, S: gl.constexpr):
+    """Copies sort a unit's 32 pairs by the lane that needs them, which then reads 16 bytes at a time."""
+    LAYOUT: gl.constexpr = tiles.by_warp(S.TILES, 1, 32)
+    units, places = along(1, S.UNITS, LAYOUT), along(2, 32, LAYOUT)
+    pairs = (per_run(first_units, LAYOUT) + units) * 32 + places % 8 * 4 + places // 8
+    pointers = values + per_run(sources, LAYOUT) * (S.INPUTS // 2) + pairs
+    return tiles.allocate(S.UNITS, 32, S), pointers, pairs
+
+
+@gluon.jit
+def _start_input_copy(inputs, stage, passed, S: gl.constexpr):
+    buffers, pointers, pairs = inputs
+    async_load(buffers.index(stage), pointers + passed * 32, pairs < S.INPUTS // 2 - passed * 32)
+
+
+@gluon.jit
+def _read_inputs(inputs, stage, dtype: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr):
+    """[warp, input, 8]."""
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, MMA, 2)
+    pairs = inputs[0].index(stage).load(tiles.shared_by_lanes(S.TILES, S.TILES, S.UNITS, 32, 8, 0))
+    pairs = pairs.reshape(S.TILES, S.UNITS, 4, 8).permute(0, 1, 3, 2).reshape(S.TILES, S.UNITS * 32)
+    low, high = halves(pairs, dtype)
+    x = gl.convert_layout(interleave(low, high), gl.SliceLayout(2, RIGHT), assert_trivial=True)
+    return x[:, :, None].broadcast_to(S.TILES, S.UNITS * tiles.UNIT, 8)
