@@ -3,8 +3,19 @@
 import random
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fmha_serve.core.case import PAGE_SIZES, AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.backends.latent.library import expanded_sizes
+from fmha_serve.core.case import (
+    PAGE_SIZES,
+    AttentionCase,
+    BlockSparsity,
+    Dtype,
+    LatentHeads,
+    LayerKind,
+    LayerSpec,
+    Phase,
+)
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import ConfigError
 
@@ -70,32 +81,65 @@ class Cell:
         return self.shared_len + sum(cached + new - self.shared_len for cached, new in self.requests)
 
     @property
-    def flops(self) -> int:
+    def visible_pairs(self) -> int:
+        """Of a new token and a key that causality and the window let it see."""
         pairs = 0
         for cached, new in self.requests:
             # New tokens see one more key each, until they see a whole window.
             window = self.layer.window or cached + new
             growing = max(0, min(new, window - cached))
             pairs += growing * cached + growing * (growing + 1) // 2 + (new - growing) * window
-        return 4 * pairs * self.layer.num_heads * self.layer.head_dim
+        return pairs
 
     def __str__(self) -> str:
         layer = self.layer
         window = f", window {layer.window}" if layer.window else ""
         heads = f"{layer.num_heads}/{layer.num_kv_heads}x{layer.head_dim}"
-        return f"{heads}, page {self.page_size}{window}: {self.text}"
+        if layer.latent:
+            heads = "{}x{}/{}".format(layer.num_heads, *expanded_sizes(layer))
+        kind = "" if layer.kind is LayerKind.GQA else f"{layer.kind} "
+        index_dtype = layer.sparsity and layer.sparsity.index_dtype
+        index = f", {index_dtype} index" if index_dtype else ""
+        return f"{kind}{heads}, page {self.page_size}{window}{index}: {self.text}"
 
 
 def _count(text: str) -> int:
     return int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1)
 
 
-def standard_cells() -> list[Cell]:
-    """The cells whose figures docs/benchmarks.md gives."""
-    llama = "1x32k 16x8k 64x4k 256x1k 16x8k:q4 1x128k,255x200 64x512:shared16k 8x0+1k 1x0+8k 1x30k+2k"
-    eagle = "1x165000 32x16k 1x165000:q4 32x16k:q4"
-    cells = [Cell.parse(text, LayerSpec(32, 8, 128), 32) for text in llama.split()]
-    return cells + [Cell.parse(text, LayerSpec(16, 1, 128), 128) for text in eagle.split()]
+def latent_layer(heads: int, key_dim: int = 192, value_dim: int = 128) -> LayerSpec:
+    """With DeepSeek's cache. The sizes are those of an expanded head, its rotary part included."""
+    sizes = LatentHeads(512, key_dim - 64, value_dim)
+    return LayerSpec(heads, 1, 576, kind=LayerKind.MLA, scale=key_dim**-0.5, latent=sizes)
+
+
+class Suite(NamedTuple):
+    layer: LayerSpec
+    page_size: int
+    cells: str
+    kv_dtypes: tuple[Dtype, ...] = (Dtype.BF16, Dtype.FP8, Dtype.NVFP4)
+
+
+_SPARSE = LayerSpec(64, 4, 128, kind=LayerKind.SPARSE, sparsity=BlockSparsity(128, 128, top_blocks=16))
+
+# The cells whose figures the docs give. The first suite of each kind has its default shape and KV dtypes.
+SUITES = (
+    Suite(
+        LayerSpec(32, 8, 128),
+        32,
+        "1x32k 16x8k 64x4k 256x1k 16x8k:q4 1x128k,255x200 64x512:shared16k 8x0+1k 1x0+8k 1x30k+2k",
+    ),
+    Suite(LayerSpec(16, 1, 128), 128, "1x165000 32x16k 1x165000:q4 32x16k:q4"),
+    Suite(_SPARSE, 128, "32x64k 1x165000 32x64k:q4 1x165000:q4 1x0+64k 1x160k+4k 8x0+1k"),
+    Suite(latent_layer(16), 64, "32x8k 1x128k 1x0+8k 1x30k+2k", (Dtype.BF16, Dtype.FP8)),
+    Suite(latent_layer(128), 64, "32x8k 128x4k 8x0+1k 1x0+4k 1x14k+2k"),
+    Suite(latent_layer(12), 64, "32x8k:q6"),
+    Suite(latent_layer(16, 128, 128), 64, "1x0+8k"),
+    Suite(latent_layer(16, 256, 256), 64, "1x0+8k"),
+    Suite(
+        LayerSpec(32, 32, 128, kind=LayerKind.RECURRENT, conv_taps=4), 64, "1x1k 64x1k 1x0+8k", (Dtype.BF16,)
+    ),
+)
 
 
 def random_cells(count: int, seed: int) -> list[Cell]:
@@ -117,6 +161,7 @@ def random_cells(count: int, seed: int) -> list[Cell]:
         cell = Cell.parse(
             draw.choice((decode, decode, f"{decode}:q4", prefill)), layer, draw.choice(PAGE_SIZES)
         )
-        if sum(map(sum, cell.requests)) * kv_heads * layer.head_dim * 4 <= 2 << 30 and cell.flops < 2e12:
+        flops = 4 * cell.visible_pairs * layer.num_heads * layer.head_dim
+        if sum(map(sum, cell.requests)) * kv_heads * layer.head_dim * 4 <= 2 << 30 and flops < 2e12:
             cells.append(cell)
     return cells

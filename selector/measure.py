@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -10,17 +10,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from fmha_serve.backends.latent.bare import bare_calls, cudnn_call
+from fmha_serve.backends.latent.library import LatentLibrary
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
 from fmha_serve.backends.probes import probe_class
 from fmha_serve.backends.registry import library_for
-from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import AttentionCase, Phase
+from fmha_serve.core.batch import Batch, BatchLimits
+from fmha_serve.core.case import AttentionCase, LayerKind, Phase
 from fmha_serve.core.routes import Route
 from fmha_serve.kvcache.layout import bytes_per_token
 from fmha_serve.kvcache.pools import PagedTensor
 from fmha_serve.kvcache.sharing import with_shared_runs
 from fmha_serve.selector.cells import Cell
+from fmha_serve.selector.costs import cache_bytes
 
 CUDNN = "cudnn_without_cache"
 
@@ -45,46 +48,67 @@ class Measurement:
     rounds_queries: bool = False
 
 
-def cache_bytes(cell: Cell, case: AttentionCase) -> int:
-    return cell.keys_read * bytes_per_token(case.layer, case.kv_dtype)
-
-
 def measure(
     cell: Cell, case: AttentionCase, names: Sequence[str]
 ) -> tuple[list[Measurement], dict[str, str]]:
     """Times libraries that accept the case, on the same inputs. Also gives why any of them failed."""
-    limits = BatchLimits(
-        len(cell.requests), sum(new for _, new in cell.requests), max(map(sum, cell.requests))
-    )
     probes: dict[str, Probe] = {}
     measurements, failures = [], {}
     for name in names:
         library = library_for(name, case)
         order = next(iter(library.scale_orders))
         if order not in probes:
-            probes[order] = probe_class(case.layer.kind)(
-                Route(case, (), name, scale_order=order),
-                cell.requests,
-                num_layers=_num_layers(cell, case),
-                graphed=case.phase is not Phase.PREFILL,
-                shared_len=cell.shared_len,
-                scales=(1.0, 1.0),
-            )
+            probes[order] = _make_probe(cell, Route(case, (), name, scale_order=order))
         try:
-            measurements.append(_measure_one(name, case, probes[order], limits))
+            measurements.append(_measure_one(name, case, probes[order], _limits(cell)))
         except Exception as error:  # one library that does not build leaves the others to be measured
             failures[name] = f"{type(error).__name__}: {error}"
     return measurements, failures
 
 
+def _make_probe(cell: Cell, route: Route) -> Probe:
+    return probe_class(route.case.layer.kind)(
+        route,
+        cell.requests,
+        num_layers=_num_layers(cell, route.case),
+        graphed=cell.phase is not Phase.PREFILL,
+        shared_len=cell.shared_len,
+        scales=(1.0, 1.0),
+    )
+
+
+def _limits(cell: Cell) -> BatchLimits:
+    return BatchLimits(len(cell.requests), sum(new for _, new in cell.requests), max(map(sum, cell.requests)))
+
+
 def _measure_one(name: str, case: AttentionCase, probe: Probe, limits: BatchLimits) -> Measurement:
     library = library_for(name, case)
     kernel, batch = library.build(case, limits), with_shared_runs(probe.batch, library.sharing_rule(case))
+    error = probe.error(_warm_up(probe, kernel, batch))
+    if isinstance(library, LatentLibrary):
+        calls = bare_calls(library, case, limits, batch, probe.layers.values())
+        return Measurement(
+            name, time_us(calls, on_gpu=case.device.is_gpu), error, library.rounds_queries(case)
+        )
+    return Measurement(name, probe_time_us(probe, kernel), error, library.rounds_queries(case))
+
+
+def dense_time_us(cell: Cell, case: AttentionCase) -> float | None:
+    """What `native` takes for a sparse cell if every token attends to all of its keys."""
+    dense = replace(case, layer=replace(case.layer, kind=LayerKind.GQA, sparsity=None))
+    library = library_for("native", dense)
+    if not case.layer.sparsity or any(library.refusals(dense)):
+        return None
+    probe, kernel = _make_probe(cell, Route(dense, (), library.name)), library.build(dense, _limits(cell))
+    _warm_up(probe, kernel, probe.batch)
+    return probe_time_us(probe, kernel)
+
+
+def _warm_up(probe: Probe, kernel: Kernel, batch: Batch) -> torch.Tensor:
     for _ in range(2):  # the first run compiles, and may teach the kernel how to plan
         kernel.plan(batch)
         out = probe.run(kernel)
-    error = probe.error(out)
-    return Measurement(name, probe_time_us(probe, kernel), error, library.rounds_queries(case))
+    return out
 
 
 def measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement | None:
@@ -92,11 +116,15 @@ def measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement | None:
     lengths = set(cell.requests)
     if (
         not case.device.is_gpu
+        or case.layer.kind not in (LayerKind.GQA, LayerKind.MLA)
         or case.kv_dtype is not case.layer.dtype
         or case.layer.window
         or len(lengths) > 1
     ):
         return None
+    if case.layer.latent and cell.phase is Phase.PREFILL:
+        call, error = cudnn_call(case, len(cell.requests), *cell.requests[0])
+        return Measurement(CUDNN, time_us([call]), error)
     if (
         cell.phase is not Phase.PREFILL
         or cell.requests[0][0]
@@ -126,7 +154,7 @@ def measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement | None:
 def _num_layers(cell: Cell, case: AttentionCase) -> int:
     stored_bytes = sum(map(sum, cell.requests)) * bytes_per_token(case.layer, case.kv_dtype)
     wanted = -(-MIN_ROTATED_BYTES // cache_bytes(cell, case)) if case.device.is_gpu else 1
-    return min(wanted, MAX_LAYERS, max(1, MAX_ROTATED_BYTES // stored_bytes))
+    return min(wanted, MAX_LAYERS, max(1, MAX_ROTATED_BYTES // max(stored_bytes, 1)))
 
 
 def probe_time_us(probe: Probe, kernel: Kernel) -> float:

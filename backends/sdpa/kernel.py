@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -10,7 +11,7 @@ from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.statistics import finish_softmax
 from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import AttentionCase
-from fmha_serve.core.tensors import upload
+from fmha_serve.core.tensors import TORCH_DTYPES, upload
 from fmha_serve.kvcache.pools import LayerPages
 
 MAX_SCORES = 1 << 26
@@ -24,6 +25,12 @@ class SdpaKernel(Kernel):
     def __init__(self, case: AttentionCase) -> None:
         self._layer = case.layer
         self._device = case.device.torch_name
+        # On a GPU, flash attention lets queries be the last of their keys, and so needs no mask for a prefix.
+        heads = torch.empty(
+            1, 1, 1, case.layer.head_dim, dtype=TORCH_DTYPES[case.layer.dtype], device=self._device
+        )
+        call = SDPAParams(heads, heads, heads, None, 0.0, False, False)
+        self._has_flash = heads.is_cuda and heads.shape[3] % 8 == 0 and can_use_flash_attention(call)
 
     def plan(self, batch: Batch) -> None:
         self._batch = batch
@@ -66,10 +73,11 @@ class SdpaKernel(Kernel):
             skipped = first_page * batch.page_size
             keys = pages.keys.read(page_ids[first_page:], dtype)
             values = pages.values.read(page_ids[first_page:], dtype)
-            needs_mask = wants_sums or self._layer.soft_cap or cached > 0 or kv_len > (window or kv_len)
+            needs_logits = wants_sums or self._layer.soft_cap
+            needs_mask = kv_len > (window or kv_len) or (cached > 0 and not self._has_flash)
             step = (
                 max(1, MAX_SCORES // (self._layer.num_heads * (kv_len - skipped)))
-                if needs_mask
+                if needs_logits or needs_mask
                 else query_len
             )
             for start in range(cached, kv_len, step):
@@ -89,6 +97,13 @@ class SdpaKernel(Kernel):
         if self._layer.soft_cap:  # which SDPA lacks
             weights = self._logits(query, keys, scale).softmax(-1)
             return (weights.view(len(keys), -1, kv_len) @ values.float()).view(query.shape)
+        if self._has_flash and kv_len <= (self._layer.window or kv_len):
+            # `causal_lower_right` makes this call, but first reserves host memory for the whole mask.
+            attend = torch.ops.aten._scaled_dot_product_flash_attention
+            mixed: torch.Tensor = attend(query[None], keys[None], values[None], is_causal=True, scale=scale)[
+                0
+            ]
+            return mixed[0]
         if query_len == kv_len <= (self._layer.window or kv_len):
             return scaled_dot_product_attention(
                 query[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True

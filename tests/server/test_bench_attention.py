@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from fmha_serve.core.case import LayerSpec, Phase
+from fmha_serve.core.case import BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
+from fmha_serve.core.device import CPU
 from fmha_serve.selector.cells import Cell, random_cells
+from fmha_serve.selector.costs import cache_bytes, flops
 from fmha_serve.server.cli import main
 
 LAYER = LayerSpec(4, 2, 16)
@@ -27,7 +29,27 @@ def test_a_cell_means_what_its_text_says(text, phase, requests, keys_read):
 def test_flops_count_the_pairs_that_are_visible(window):
     cell = Cell.parse("1x7+5,1x0+12", LayerSpec(4, 2, 16, window=window), 16)
     pairs = sum(min(position + 1, window or 99) for position in [*range(7, 12), *range(12)])
-    assert cell.flops == 4 * pairs * 4 * 16
+    assert flops(cell) == 4 * pairs * 4 * 16
+
+
+def test_a_sparse_cell_costs_its_scores_and_its_picked_blocks():
+    layer = LayerSpec(
+        4, 2, 16, kind=LayerKind.SPARSE, sparsity=BlockSparsity(8, 16, 3, index_dtype=Dtype.FP8)
+    )
+    cell = Cell.parse("1x165,1x40", layer, 16)
+    # The first request scores 10 blocks and takes two of them and 5 keys. The second has no choice.
+    assert cache_bytes(cell, cell.case(Dtype.BF16, CPU)) == 160 * 8 + (37 + 40) * 2 * 2 * 16 * 2
+    assert flops(cell) == 2 * 160 * 2 * 8 + 4 * (37 + 40) * 4 * 16
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("sparse", "4/2"), ("mla", "2/1"), ("recurrent", "2/2")])
+def test_every_kind_of_layer_can_be_measured(kind, heads, tmp_path):
+    flags = ["--layer", kind, "--heads", heads, "--kv_dtype", "bf16", "--json", str(tmp_path / "out.json")]
+    assert main(["bench", "attention", "1x2500", "1x40+9", *flags, "--library", "sdpa"]) == 0
+    for row in json.loads((tmp_path / "out.json").read_text())["results"]:
+        (result,) = row["libraries"]
+        assert row["cell"].startswith(kind)
+        assert result["error"] < 0.01 and result["tb_per_s"] > 0
 
 
 def test_random_cells_repeat_for_a_seed_and_reach_every_phase():
@@ -68,6 +90,9 @@ def test_it_reports_time_bandwidth_and_error_for_the_selected_route(tmp_path, ca
         (["1x8,1x0+4"], "mixes phases"),
         (["1x8", "--heads", "7/2"], "divides"),
         (["--head_size", "64"], "Name a cell"),
+        (["1x8", "--layer", "mla", "--heads", "8/2"], "one KV head"),
+        (["1x8", "--index_dtype", "fp8"], "--layer sparse"),
+        (["--layer", "sparse", "--random", "2"], "only gqa"),
     ],
 )
 def test_a_bad_shape_is_one_message(words, cause, capsys):
