@@ -10,9 +10,10 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.backends import interpreter
+    from tests.backends import interpreter, quick_types
 
     interpreter.install()
+    quick_types.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
