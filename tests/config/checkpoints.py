@@ -45,7 +45,6 @@ M3_EAGLE3 = {
     "norm_output": True,
 }
 EAGLE3 = M3_EAGLE3 | {"hidden_size": LLAMA["hidden_size"], "vocab_size": LLAMA["vocab_size"]}
-DENSE_M3 = M3
 
 
 def write_checkpoint(folder, config=LLAMA, **changes):

@@ -53,7 +53,8 @@ def test_qwen3_moe(tmp_path, format):
 def test_gpt_oss(tmp_path, format):
     reference = logits_by(save_gpt_oss(tmp_path, format))
     drafting = {"speculative_config": drafting_for_itself(tmp_path)} if format else {}
-    engine = assert_serves_like(reference, tmp_path, pages=6, **drafting)
+    # Its windowed layer gives pages back, so a smaller cache is needed to fill.
+    engine = assert_serves_like(reference, tmp_path, pages=6, cache={"max_tokens": 128}, **drafting)
     assert engine.stats.num_accepted_tokens or not format
 
 
