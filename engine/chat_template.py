@@ -8,8 +8,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fmha_serve.config.chat_formats import AUTO, NONE, REASONING_FORMATS, TOOL_FORMATS, ToolFormat
+from fmha_serve.config.chat_formats import (
+    AUTO,
+    HARMONY,
+    MINIMAX_TAG,
+    NONE,
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+    SectionFormat,
+    ToolFormat,
+)
 from fmha_serve.core.errors import RequestError
+from fmha_serve.engine import harmony
+from fmha_serve.engine.sections import spell_section, with_kimi_ids
 from fmha_serve.engine.tools import Tool
 
 if TYPE_CHECKING:
@@ -20,7 +31,14 @@ Conversation = Sequence[Mapping[str, Any]]
 CALL_ID_LENGTH = 9
 """Mistral's templates refuse any other."""
 
-# The first of these in a template says how its model writes calls. We cannot read `<function=`, which is XML.
+# The first of these in a template says how its model writes calls, even if the template cannot offer tools.
+_SECTION_SIGNS = {
+    "<|channel|>": HARMONY,
+    MINIMAX_TAG: "minimax_m3",
+    "<|open|>": "kimi_k3",
+    "<|tool_calls_section_begin|>": "kimi_k2",
+}
+# The same, for a template that has tools. We cannot read `<function=`, which is XML.
 _TOOL_SIGNS = {
     "[ARGS]": "mistral_args",
     "[TOOL_CALLS]": "mistral",
@@ -41,20 +59,28 @@ class ChatTemplate:
         self._words = frozenset(re.findall(r"\w+", self._source))
         self._options = frozenset(inspect.signature(tokenizer.apply_chat_template).parameters)
         self.knows_tools = self.mentions("tools") and self.mentions("tool_calls")
-        self.tool_format = TOOL_FORMATS.get(self._tool_parser() if tool_parser == AUTO else tool_parser)
+        tool_parser = self._tool_parser() if tool_parser == AUTO else tool_parser
+        reasoning_parser = self._reasoning_parser() if reasoning_parser == AUTO else reasoning_parser
+        self.is_harmony = HARMONY in (tool_parser, reasoning_parser)
+        if self.is_harmony:  # its messages hold both reasoning and calls
+            tool_parser, reasoning_parser = (
+                NONE if name == NONE else HARMONY for name in (tool_parser, reasoning_parser)
+            )
+        self.tool_format = TOOL_FORMATS.get(tool_parser)
         self.reasoning_format = REASONING_FORMATS.get(reasoning_parser)
-        if reasoning_parser == AUTO:
-            mentioned = (each for each in REASONING_FORMATS.values() if each.closer in self._source)
-            self.reasoning_format = next(mentioned, None)
 
     def mentions(self, word: str) -> bool:
         return word in self._words
 
     @property
     def markers(self) -> set[str]:
-        """What a parser must see in a reply, even if it is a special token."""
+        """What a parser must see in a reply, even if it has special tokens."""
+        if self.is_harmony:
+            return set(harmony.MARKERS)
         tools, reasoning = self.tool_format, self.reasoning_format
         markers = [tools.opener, tools.closer, tools.name_end] if tools else []
+        if isinstance(tools, SectionFormat):
+            markers += [tools.call_opener, tools.head, tools.call_closer]
         return {*markers, *((reasoning.opener, reasoning.closer) if reasoning else ())} - {""}
 
     def check_tool_format(self) -> None:
@@ -73,6 +99,7 @@ class ChatTemplate:
         documents: Sequence[Mapping[str, str]] = (),
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt for a conversation. transformers runs the template in Jinja's sandbox."""
         if not self._source:
@@ -91,6 +118,12 @@ class ChatTemplate:
                 "This model's chat template takes no documents. Put them in a message.", "documents"
             )
         plain = [self._plain(message) for message in messages]
+        if response_format and self.mentions("response_format"):
+            variables = {"response_format": response_format, **(variables or {})}
+        if self.is_harmony:
+            plain, tools = harmony.conversation(plain, response_format), harmony.described(tools)
+        elif self.tool_format is TOOL_FORMATS["kimi_k2"]:
+            plain = with_kimi_ids(plain)
         if not self.knows_tools:
             plain = _with_tools_as_text(
                 plain, tools, self.tool_format or TOOL_FORMATS["smollm2"], self.mentions("system")
@@ -110,9 +143,19 @@ class ChatTemplate:
         return str(prompt)
 
     def _tool_parser(self) -> str:
+        if TOOL_FORMATS["deepseek_v3"].opener in self._source:
+            return "deepseek_v3" if "```json" in self._source else "deepseek_v31"
+        if section := next((name for sign, name in _SECTION_SIGNS.items() if sign in self._source), None):
+            return section
         if not self.knows_tools:
             return "smollm2"
         return next((name for sign, name in _TOOL_SIGNS.items() if sign in self._source), None) or NONE
+
+    def _reasoning_parser(self) -> str:
+        if (name := self._tool_parser()) in (HARMONY, "kimi_k3"):  # these build their markers from parts
+            return name
+        formats = ((name, each) for name, each in REASONING_FORMATS.items() if name != HARMONY)
+        return next((name for name, each in formats if each.closer in self._source), NONE)
 
     def _plain(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """OpenAI's other spellings of a message, in the form that every template knows."""
@@ -191,6 +234,8 @@ def _as_text(turn: list[dict[str, Any]], markup: ToolFormat) -> dict[str, Any]:
 
 
 def _spell_calls(functions: Sequence[Mapping[str, Any]], markup: ToolFormat) -> str:
+    if isinstance(markup, SectionFormat):
+        return spell_section(markup, [(each["name"], _json(each["arguments"])) for each in functions])
     calls = [
         f"{each['name']}{markup.name_end}{_json(each['arguments'])}"
         if markup.name_end

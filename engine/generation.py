@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fmha_serve.core.errors import FmhaServeError
@@ -54,9 +54,11 @@ class Choice:
         params: SamplingParams,
         codec: TextCodec | None,
         is_reply: bool,
+        end_tokens: Sequence[int] = (),
     ) -> None:
         self.index = index
         self.prompt = prompt
+        self._end_tokens = end_tokens
         self.params = params
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()
         self.num_tokens = self.num_cached_tokens = self.num_steps = 0
@@ -122,7 +124,8 @@ class Choice:
             if step.finish_reason is not None and place == len(step.token_ids) - 1:
                 self.finish_reason = step.finish_reason.value
                 if step.finish_reason is FinishReason.STOP:
-                    part.stop_reason = token if token in self.params.stop_token_ids else None
+                    is_asked = token in self.params.stop_token_ids and token not in self._end_tokens
+                    part.stop_reason = token if is_asked else None
                     is_text = part.stop_reason is not None and self.params.include_stop_str_in_output
             self._decode(token, is_text)
             if self._stops.found is not None:
@@ -159,12 +162,18 @@ class Generation:
         *,
         is_reply: bool = False,
         first_index: int = 0,
+        end_tokens: Sequence[int] = (),
     ) -> None:
-        """A reply is a new message. Any other output continues the prompt's text."""
+        """A reply is a new message. Any other output continues the prompt's text.
+
+        `end_tokens` end it as the model's end-of-sequence tokens do.
+        """
         self.prompt = prompt
+        if end_tokens := [token for token in end_tokens if token not in params.stop_token_ids]:
+            params = replace(params, stop_token_ids=(*params.stop_token_ids, *end_tokens))
         packed = array("i", prompt)  # which the engine and the link copy in one go
         self.choices = [
-            Choice(first_index + index, packed, params.for_choice(index), codec, is_reply)
+            Choice(first_index + index, packed, params.for_choice(index), codec, is_reply, end_tokens)
             for index in range(params.n)
         ]
 

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, Protocol, cast
 
 from fmha_serve.core.errors import RequestError
+from fmha_serve.engine import harmony
 from fmha_serve.engine.chat_template import Conversation
 from fmha_serve.engine.generation import Generation
 from fmha_serve.engine.grammar_reply import ReplyLayout, reply_grammar
@@ -38,7 +39,10 @@ class ChatGeneration(Generation):
     def __init__(
         self, prompt: list[int], params: SamplingParams, codec: TextCodec, layout: ReplyLayout
     ) -> None:
-        super().__init__(prompt, params, codec, is_reply=True)
+        # Some gpt-oss checkpoints do not list the token that ends a call among those that end a sequence.
+        stops = harmony.STOPS if codec.chat.is_harmony and not params.ignore_eos else ()
+        end_tokens = [codec.added_tokens[stop] for stop in stops if stop in codec.added_tokens]
+        super().__init__(prompt, params, codec, is_reply=True, end_tokens=end_tokens)
         self.layout = layout
 
 
@@ -106,6 +110,7 @@ class Intake:
                 documents=documents,
                 add_generation_prompt=add_generation_prompt,
                 variables=chat_template_kwargs,
+                response_format=params.response_format,
             )
         token_ids = self._admit(prompt, params, add_special_tokens)
 
@@ -123,6 +128,7 @@ class Intake:
             tool_format=codec.chat.tool_format if calls else None,
             tools=calls,
             is_answer_shaped=answer_rule is not None,
+            is_harmony=codec.chat.is_harmony and bool(reasoning or calls),
         )
         budget = budget and min(budget, self.engine.max_seq_len)
         params = self._constrained(params, reply_grammar(layout, answer_rule, budget, codec.added_tokens))

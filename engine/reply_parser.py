@@ -6,7 +6,7 @@ the start of a call is given back as content.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fmha_serve.config.chat_formats import ReasoningFormat, ToolFormat
@@ -81,6 +81,11 @@ class ReplyParser:
     def _at_start(self, text: str) -> str:
         if not (text := self._hold_leading(text)) or self._awaits(self._thinking.opener, text):
             return ""
+        if self._thinking.may_skip_opener:
+            if self._awaits(self._thinking.closer, text):
+                return ""
+            if text.startswith(self._thinking.closer):
+                return self._enter(self._in_reasoning, text)
         if text.startswith(self._thinking.opener):
             self._held.clear()
             return self._enter(self._at_reasoning, text.removeprefix(self._thinking.opener))
@@ -191,7 +196,7 @@ class ReplyParser:
                     others.keys() & {"arguments", "parameters"} or not self._layout.is_answer_shaped
                 ):
                     arguments = others.get("arguments", others.get("parameters")) or {}
-                    self._open_call(name, _as_text(arguments))
+                    self._open_call(name, as_json_text(arguments))
                 case _:
                     return self._give_up(rest)
         return self._enter(self._between_calls, rest)
@@ -234,9 +239,7 @@ class ReplyParser:
         """The text that is safe to pass on, and what follows the marker if that has come."""
         before, found, rest = text.partition(marker)
         if not found and not self._is_last:
-            start = text.rfind(marker[0], -len(marker))
-            if start >= 0 and self._awaits(marker, text[start:]):
-                before = text[:start]
+            before, self._undecided = split_undecided(text, [marker])
         safe = before.rstrip()
         blanks = before[len(safe) :]
         if safe and self._held:
@@ -267,6 +270,17 @@ class ReplyParser:
         return text
 
 
+def split_undecided(text: str, markers: Sequence[str]) -> tuple[str, str]:
+    """Splits off the longest ending that more text may turn into one of the markers."""
+    start = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
+        while 0 <= at < start and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        start = min(start, at) if at >= 0 else start
+    return text[:start], text[start:]
+
+
 def _loaded(text: str) -> object:
     try:
         return json.loads(text)
@@ -274,6 +288,6 @@ def _loaded(text: str) -> object:
         return None
 
 
-def _as_text(arguments: object) -> str:
+def as_json_text(arguments: object) -> str:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()  # JSON can spell a lone surrogate.

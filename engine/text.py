@@ -61,8 +61,9 @@ class TextCodec:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.spellings = Spellings(self)
+        markup = " ".join(self.chat.markers)
         self.showing_markers = self._showing(
-            self.chat.markers & {token.content for token in added.values() if token.special}
+            {token.content for token in added.values() if token.special and token.content in markup}
         )
         """This codec, except that it never skips the markers of reasoning and tool calls."""
 

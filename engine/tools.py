@@ -25,6 +25,9 @@ class ToolUse:
     needs_grammar: bool
     """Otherwise the model is free, and its calls are only read."""
 
+    def is_strict(self, name: str) -> bool:
+        return bool(self.functions[name].get("strict"))
+
 
 def tool_use(
     tools: Sequence[Tool], choice: ToolChoice, *, parallel: bool, is_trusted: bool = True

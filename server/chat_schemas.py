@@ -130,7 +130,16 @@ class ChatRequest(GenerationRequest):
     def template_variables(self, template: ChatTemplate) -> dict[str, Any]:
         if self.reasoning_effort is None:
             return self.chat_template_kwargs
+        efforts = template.reasoning_format.efforts if template.reasoning_format else {}
         if self.prompt_token_ids is None:
+            if self.reasoning_effort in efforts:
+                return self.chat_template_kwargs | dict(efforts[self.reasoning_effort])
+            if efforts:
+                raise RequestError(
+                    f"This model's reasoning_effort is {' or '.join(efforts)}, not {self.reasoning_effort}. "
+                    "thinking_token_budget sets any other limit.",
+                    "reasoning_effort",
+                )
             if template.mentions("reasoning_effort"):
                 return self.chat_template_kwargs | {"reasoning_effort": self.reasoning_effort}
             if self.reasoning_effort == "none" and template.mentions("enable_thinking"):

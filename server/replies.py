@@ -12,11 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from fmha_serve.config.chat_formats import SectionFormat
 from fmha_serve.engine.chat_template import CALL_ID_LENGTH
 from fmha_serve.engine.generation import CompletionOutput, Generation, Usage
+from fmha_serve.engine.grammar_reply import ReplyLayout
+from fmha_serve.engine.harmony import HarmonyParser
 from fmha_serve.engine.intake import ChatGeneration
 from fmha_serve.engine.outputs import TokenLogprobs
 from fmha_serve.engine.reply_parser import CallPart, ReplyParser
+from fmha_serve.engine.sections import SectionParser
 from fmha_serve.engine.text import Spellings
 
 Json = dict[str, Any]
@@ -188,9 +192,7 @@ class ChatReply(Reply):
         layout = generation.layout
         self._echo = echo
         self._may_call = layout.tools is not None
-        self._parsers = (
-            [ReplyParser(layout) for _ in self.choices] if layout.reasoning or layout.tools else []
-        )
+        self._parsers = [parser_for(layout) for _ in self.choices] if layout.reasoning or layout.tools else []
 
     def opening_chunks(self) -> list[Json]:
         delta = {"role": "assistant", "content": self._echo or (None if self._may_call else "")}
@@ -247,6 +249,15 @@ class ChatReply(Reply):
             ]
             entries.append({**own, "top_logprobs": others})
         return entries
+
+
+def parser_for(layout: ReplyLayout) -> ReplyParser | SectionParser | HarmonyParser:
+    if layout.is_harmony:
+        return HarmonyParser(layout)
+    has_trailers = layout.reasoning and layout.reasoning.trailers
+    if has_trailers or isinstance(layout.tool_format, SectionFormat):
+        return SectionParser(layout)
+    return ReplyParser(layout)
 
 
 def _call(part: CallPart) -> Json:

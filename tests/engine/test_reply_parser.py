@@ -8,6 +8,7 @@ from fmha_serve.config.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from fmha_serve.engine.grammar_reply import ReplyLayout
 from fmha_serve.engine.reply_parser import ReplyParser
 from fmha_serve.engine.tools import tool_use
+from fmha_serve.server.replies import parser_for
 from tests.engine.chat_models import tool
 
 TOOLS = tool_use([tool("f"), tool("g")], "auto", parallel=True)
@@ -21,7 +22,7 @@ def layout(name, **differences):
 
 def read(layout, pieces):
     """Reasoning, content and calls, joined as a client joins them."""
-    parser, reasoning, content, calls = ReplyParser(layout), "", "", []
+    parser, reasoning, content, calls = parser_for(layout), "", "", []
     for count, piece in enumerate(pieces, start=1):
         part = parser.push(piece, is_last=count == len(pieces))
         reasoning, content = reasoning + part.reasoning, content + part.content

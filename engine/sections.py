@@ -1,0 +1,140 @@
+"""Replies whose calls stand in a section of their own, as DeepSeek's, Kimi's and MiniMax's do."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fmha_serve.config.chat_formats import SectionFormat
+from fmha_serve.engine.grammar_reply import ReplyLayout
+from fmha_serve.engine.reply_parser import CallPart, MessagePart, ReplyParser, as_json_text, split_undecided
+from fmha_serve.engine.tagged_arguments import read_kimi_tags, read_minimax_tags
+from fmha_serve.engine.tools import TOOL_NAME
+
+
+class SectionParser:
+    """Takes out the section and the trailers, and has a `ReplyParser` read the rest.
+
+    A call is given once it is whole. One that cannot be read, or names no offered tool, is content.
+    """
+
+    def __init__(self, layout: ReplyLayout) -> None:
+        markup = layout.tool_format if isinstance(layout.tool_format, SectionFormat) else None
+        self._layout, self._markup = layout, markup
+        self._prose = ReplyParser(replace(layout, tool_format=None, tools=None) if markup else layout)
+        self._trailers = layout.reasoning.trailers if layout.reasoning else ()
+        self._outside = self._markers = (*([markup.opener] if markup else []), *self._trailers)
+        self._undecided = ""
+        self._call: list[str] | None = None
+        self._is_call_cut = False
+        self._num_section_calls = 0
+
+    @property
+    def num_calls(self) -> int:
+        return self._num_section_calls + self._prose.num_calls
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return (self._num_section_calls > 0 and not self._is_call_cut) or self._prose.has_whole_calls
+
+    def push(self, text: str, *, is_last: bool = False) -> MessagePart:
+        part = MessagePart()
+        text, self._undecided = self._undecided + text, ""
+        while text:
+            safe, undecided = (text, "") if is_last else split_undecided(text, self._markers)
+            found = _first_of(self._markers, text)
+            # One marker may be the start of another, so one within the undecided ending has to wait.
+            if not found or found.start() >= len(safe):
+                self._take(safe, part)
+                self._undecided = undecided
+                break
+            self._take(text[: found.start()], part)
+            self._pass(found[0], part)
+            text = text[found.end() :]
+        if is_last:
+            self._add_prose("", part, is_last=True)
+            if self._call is not None and self._markup:
+                part.content += self._markup.call_opener + "".join(self._call)
+                self._is_call_cut = True
+        return part
+
+    def _take(self, text: str, part: MessagePart) -> None:
+        if self._call is not None:
+            self._call.append(text)
+        elif self._markers is self._outside:
+            self._add_prose(text, part)
+
+    def _pass(self, marker: str, part: MessagePart) -> None:
+        if not (markup := self._markup) or marker in self._trailers:
+            return
+        if marker == markup.closer:
+            self._markers = self._outside
+        elif marker == markup.call_opener:
+            self._call, self._markers = [], (markup.call_closer,)
+        else:
+            if self._call is not None:
+                self._close_call(markup, "".join(self._call), part)
+            self._call, self._markers = None, (markup.call_opener, markup.closer)
+
+    def _add_prose(self, text: str, part: MessagePart, *, is_last: bool = False) -> None:
+        read = self._prose.push(text, is_last=is_last)
+        part.reasoning += read.reasoning
+        part.content += read.content
+        part.calls += read.calls
+
+    def _close_call(self, markup: SectionFormat, text: str, part: MessagePart) -> None:
+        functions = self._layout.tools.functions if self._layout.tools else {}
+        head = re.match(_head_pattern(markup.head), text, re.ASCII)
+        arguments = None
+        if head and head[1] in functions:
+            arguments = _arguments(markup, text[head.end() :], functions[head[1]].get("parameters"))
+        if head and arguments is not None:
+            part.calls.append(CallPart(self._num_section_calls, head[1], as_json_text(arguments)))
+            self._num_section_calls += 1
+        else:
+            part.content += markup.call_opener + text + markup.call_closer
+
+
+def _first_of(markers: Sequence[str], text: str) -> re.Match[str] | None:
+    return re.search("|".join(map(re.escape, sorted(markers, key=len, reverse=True))), text)
+
+
+def _head_pattern(head: str) -> str:
+    holes = {"{name}": f"({TOOL_NAME.pattern})", "{number}": r"\d+"}
+    pieces = re.split(r"(\{name\}|\{number\})", head.strip())
+    return r"\s*" + "".join(holes.get(piece) or re.escape(piece) for piece in pieces)
+
+
+def _arguments(markup: SectionFormat, text: str, schema: Any) -> object:
+    """JSON as the model wrote it, or the value of its tags. None if they cannot be read."""
+    if markup.arguments == "json":
+        return text.strip().removesuffix(markup.tail.strip()).strip() or "{}"
+    try:
+        return read_kimi_tags(text) if markup.arguments == "kimi_tags" else read_minimax_tags(text, schema)
+    except (ValueError, RecursionError):
+        return None
+
+
+def spell_section(markup: SectionFormat, calls: Sequence[tuple[str, str]]) -> str:
+    """From names and JSON arguments. The formats that have tags come with templates that spell them."""
+    spelled = (
+        markup.call_opener + markup.head.format(name=name, number=number) + arguments + markup.tail
+        for number, (name, arguments) in enumerate(calls)
+    )
+    return markup.opener + markup.padding.join(call + markup.call_closer for call in spelled) + markup.closer
+
+
+def with_kimi_ids(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Kimi K2's template spells a call by its id alone, so that has to hold the function's name."""
+    renamed: dict[object, str] = {}
+    number, rewritten = 0, []
+    for message in map(dict, messages):
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(dict, message["tool_calls"]))
+        for call in message.get("tool_calls", ()):
+            renamed[call.get("id")] = call["id"] = f"functions.{call['function']['name']}:{number}"
+            number += 1
+        if message["role"] == "tool" and message.get("tool_call_id") in renamed:
+            message["tool_call_id"] = renamed[message.get("tool_call_id")]
+        rewritten.append(message)
+    return rewritten
