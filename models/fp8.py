@@ -41,6 +41,4 @@ def fp8_linear(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) ->
         return Fp8Linear(weight, scales, bias)
     from fmha_serve.models.fp8_kernels import GpuFp8Linear  # a CPU install has no Triton
 
-    linear = GpuFp8Linear(weight, scales, bias)
-    linear.compile(dtype)
-    return linear
+    return GpuFp8Linear(weight, scales, bias)

@@ -97,7 +97,11 @@ def linear_of(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> 
         from fmha_serve.models.fp8 import fp8_linear  # it builds on this module
 
         return fp8_linear(matrix, bias, dtype)
-    return PackedLinear(matrix, bias)
+    if not matrix.values.is_cuda or dtype.itemsize != 2:
+        return PackedLinear(matrix, bias)
+    from fmha_serve.models.packed_products import GpuPackedLinear  # a CPU install has no Triton
+
+    return GpuPackedLinear(matrix, bias)
 
 
 def load_linear(weights: Weights, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Linear:

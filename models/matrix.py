@@ -96,7 +96,7 @@ class Matrix:
         else:
             codes = self.values.float()
         powers = self.scales.view(torch.float8_e8m0fnu).float()
-        return codes.unflatten(-1, (-1, self.inputs_per_scale)).mul_(powers[..., None]).flatten(-2).to(dtype)
+        return codes.view(*powers.shape, -1).mul_(powers[..., None]).flatten(-2).to(dtype)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Matrix":
         scales, row_scales = (
