@@ -41,12 +41,13 @@ def cache_size(deployment: Deployment, free_bytes: int | None) -> list[int]:
 
 
 def fit_limits(deployment: Deployment, sizes: Sequence[int]) -> BatchLimits:
-    """Logs what pools of these sizes hold, and lowers the context to that."""
+    """Logs what pools of these sizes hold, and lowers the limits to that."""
     limits, paging = deployment.limits, deployment.cache.paging
     for pool, pages in enumerate(sizes):
         logger.info("The KV cache holds %s", _contents(paging, pool, pages))
     if paging.has_states:
         logger.info("Prefix reuse is off: a recurrent layer keeps no state for a prefix.")
+        limits = replace(limits, max_requests=min(limits.max_requests, sizes[-1]))
     capacity = longest_context(paging, sizes, limits.max_seq_len)
     if capacity == limits.max_seq_len:
         return limits

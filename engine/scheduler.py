@@ -11,18 +11,10 @@ from operator import add, gt
 from typing import NamedTuple
 
 from fmha_serve.core.batch import BatchLimits
+from fmha_serve.engine.headroom import horizon, paced_tokens
 from fmha_serve.engine.outputs import EngineStats, FinishReason, StepOutput, TokenLogprobs
 from fmha_serve.engine.request import Request
 from fmha_serve.kvcache.allocator import PageAllocator, PageLease
-
-LOOKAHEAD_TOKENS = 256
-"""A request is admitted only if it and all that run have room to grow by this much, or to end."""
-
-LOOKAHEAD_SHARE = 1 / 8
-"""Or by this share of their length, if that is more: the longer it is, the more a preemption wastes."""
-
-PACE_GRAIN = 256
-"""A paced step's tokens are a multiple of this, which fills the tiles of its matrix products."""
 
 
 class Chunk(NamedTuple):
@@ -225,21 +217,14 @@ class Scheduler:
         return self._allocator.reserve(lease, start + num_tokens)
 
     def _prefill_budget(self, num_decode_tokens: int) -> int:
-        """When the queue does not fit the cache, prompts are taken in only as fast as requests will leave it.
-
-        Filling the cache at once would make them start and end in waves, with long runs of steps that
-        read all weights for a few decodes. Paced, those steps carry prompts too.
-        """
+        """It is paced while the queue does not fit the cache."""
         most, pool = self._limits.max_tokens, self._allocator
-        if not num_decode_tokens or not self._waiting:
-            return most - num_decode_tokens
-        newest = next(reversed(self._running))
-        to_come = self._num_waiting_tokens + max(0, newest.prefill_len - newest.num_computed)
-        if to_come > pool.num_free_pages * pool.page_size:
-            first = next(iter(self._waiting))
-            pace = pool.num_pages * pool.page_size // max(1, first.max_len - len(first.tokens))
-            paced = max(self._efficient_tokens, num_decode_tokens + max(pace, PACE_GRAIN))
-            most = min(most, -(-paced // PACE_GRAIN) * PACE_GRAIN)
+        if num_decode_tokens and self._waiting:
+            first, newest = next(iter(self._waiting)), next(reversed(self._running))
+            to_come = self._num_waiting_tokens + max(0, newest.prefill_len - newest.num_computed)
+            if to_come > pool.num_free_pages * pool.page_size:
+                capacity = pool.num_pages * pool.page_size
+                most = min(most, paced_tokens(first, capacity, num_decode_tokens, self._efficient_tokens))
         return most - num_decode_tokens
 
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
@@ -295,12 +280,8 @@ class Scheduler:
         return True
 
     def _pages_to_come(self, requests: Iterable[Request], chunk_len: int = 1) -> list[int]:
-        """For each pool, what they need in order to grow by the lookahead."""
-        horizons = []
-        for request in requests:
-            length = len(request.tokens)
-            lookahead = max(LOOKAHEAD_TOKENS, int(length * LOOKAHEAD_SHARE))
-            horizons.append((request.lease, min(length + lookahead, request.max_len - 1)))
+        """For each pool, what they need in order to reach their horizons."""
+        horizons = [(request.lease, horizon(request)) for request in requests]
         return self._allocator.pages_to_come(horizons, max(chunk_len, 1 + self._draft_len))
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -36,7 +37,7 @@ _LESS_CACHE = "lower --free_gpu_memory_fraction"
 def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttention], Runner, BatchLimits]:
     """Gives the target's attention and then any draft model's.
 
-    The limits that it gives are the deployment's, but for a context that the cache cannot hold.
+    The limits that it gives are the deployment's, but for what the cache cannot hold.
     """
     limits, page_size = deployment.limits, deployment.cache.page_size
     attentions, target = _build_routes_and_load(deployment)
@@ -61,7 +62,7 @@ def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttent
         grammars.wait_for_tokenizer()
     if deployment.graph_batch_sizes:
         if is_capturable(target) and (drafter is None or drafter.capturable):
-            _capture_graphs(deployment, runner)
+            _capture_graphs(deployment, runner, limits)
         else:
             logger.warning(
                 "The model's forward pass waits for the GPU, so it cannot run under a CUDA graph: "
@@ -141,8 +142,9 @@ def _warm_up(
             attend_at_every_batch_size(attention, route, limits)
 
 
-def _capture_graphs(deployment: Deployment, runner: Runner) -> None:
+def _capture_graphs(deployment: Deployment, runner: Runner, limits: BatchLimits) -> None:
     sizes, counts = deployment.graph_batch_sizes, deployment.graph_token_counts
+    sizes = sizes[: bisect_left(sizes, limits.max_requests) + 1]
     prompts = f", and for steps of up to {counts[-1]} tokens with a prompt" if counts else ""
     with _stage(f"Capturing CUDA graphs for up to {sizes[-1]} requests{prompts}", _LESS_CACHE):
         torch.cuda.empty_cache()  # a capture cannot take back what the warm-up left cached

@@ -15,11 +15,11 @@ from fmha_serve.engine.scheduler import Chunk, Step
 from fmha_serve.kvcache.allocator import PageLease
 from fmha_serve.selector.attention import RoutedAttention
 
-ROW_COUNTS = (1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 256, 511, 512)
-"""Some from each range of rows for which a matrix product has a kernel of its own."""
+ROW_COUNTS = tuple(sorted({2**power + more for power in range(10) for more in (0, 1)}))
+"""A product changes its kernel only where its rows pass a power of two. These lie on both sides."""
 
-LONG_ROW_COUNTS = (1024, 2048, 4096, 8192)
-"""An expert gets a fraction of a step's rows, so its tiles change later."""
+LONG_ROW_COUNTS = tuple(2**power for power in range(10, 20))
+"""An expert gets a fraction of a step's rows, so its kernels still change among these."""
 
 _GREEDY = SamplingParams(temperature=0)
 _SCORED = SamplingParams(temperature=0, prompt_logprobs=MAX_LOGPROBS)

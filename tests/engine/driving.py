@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 from fmha_serve.config.settings import Settings
-from fmha_serve.engine import scheduler
+from fmha_serve.engine import headroom
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.sampling_params import SamplingParams
@@ -43,8 +43,8 @@ def pretend_graphs(engine, batch_sizes, token_counts):
 
 def admit_until_full(monkeypatch):
     """So that a small cache preempts."""
-    monkeypatch.setattr(scheduler, "LOOKAHEAD_TOKENS", 0)
-    monkeypatch.setattr(scheduler, "LOOKAHEAD_SHARE", 0)
+    monkeypatch.setattr(headroom, "LOOKAHEAD_TOKENS", 0)
+    monkeypatch.setattr(headroom, "LOOKAHEAD_SHARE", 0)
 
 
 def greedy(max_tokens, **fields):

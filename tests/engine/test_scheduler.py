@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_serve.core.batch import NULL_PAGE, STATE_PAGE_SIZE, BatchLimits
-from fmha_serve.engine import scheduler as scheduling
+from fmha_serve.engine import headroom
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.sampling_params import SamplingParams
+from fmha_serve.engine.scheduler import Scheduler
 from fmha_serve.kvcache.allocator import PageAllocator
 from fmha_serve.kvcache.groups import PageGroup
 from tests.engine.scheduler_costs import H100_TOKENS, finished, steps, submitted
@@ -42,9 +43,7 @@ class Simulation:
         self, pool_sizes, limits, overlap=True, reuse=True, efficient_tokens=None, groups=(), drafts=0
     ):
         self.allocator = PageAllocator(pool_sizes, PAGE, groups, reuse=reuse)
-        self.scheduler = scheduling.Scheduler(
-            self.allocator, limits, drafts, efficient_tokens=efficient_tokens
-        )
+        self.scheduler = Scheduler(self.allocator, limits, drafts, efficient_tokens=efficient_tokens)
         self.limits, self.overlap, self.draft_len = limits, overlap and not drafts, drafts
         self.slots, self.histories, self.in_flight, self.first_served = {}, {}, [], []
         self.random = Random(0)
@@ -191,7 +190,7 @@ def test_every_request_ends_with_the_right_tokens_and_every_page_comes_back(
         sizes[group.pool] += group.most_pages(limits.max_seq_len)
     drafts *= STATES not in groups
     simulation = Simulation(sizes, limits, overlap, reuse, efficient_tokens, groups, drafts)
-    with patch.multiple(scheduling, LOOKAHEAD_TOKENS=lookahead, LOOKAHEAD_SHARE=0, PACE_GRAIN=2):
+    with patch.multiple(headroom, LOOKAHEAD_TOKENS=lookahead, LOOKAHEAD_SHARE=0, PACE_GRAIN=2):
         for request_id, (shared, tail, max_new, pause, victim) in enumerate(arrivals):
             prompt = [*range(1, shared + 1), *tail]
             max_len = min(len(prompt) + max_new, limits.max_seq_len)
