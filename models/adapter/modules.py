@@ -42,7 +42,7 @@ def load_modules(config: Adapted, weights: Weights) -> Any:
     AttentionInterface.register(SERVING, _attention)
     AttentionInterface.register(INSPECTING, _attention)
     AttentionMaskInterface.register(INSPECTING, _mask_with_rule)
-    disable_progress_bar()
+    disable_progress_bar()  # type: ignore[no-untyped-call]
     own_config = transformers_config(config.transformers_keys)
     options: dict[str, Any] = {"dtype": weights.dtype, "attn_implementation": INSPECTING}
     if isinstance(weights, Checkpoint):
@@ -50,7 +50,7 @@ def load_modules(config: Adapted, weights: Weights) -> Any:
     else:
         with torch.random.fork_rng([weights.device] if weights.device.type == "cuda" else []), weights.device:
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(own_config, **options)
+            model = AutoModelForCausalLM.from_config(own_config, **options)  # type: ignore[no-untyped-call]
     for module in model.modules():
         _fix_frequencies(module)
     return model.eval().requires_grad_(False)
@@ -86,7 +86,7 @@ def _run(forward: Any, attend: Attend, **inputs: torch.Tensor) -> Any:
 
 def _read(own_config: Any, weights: Checkpoint, options: dict[str, Any]) -> Any:
     # transformers reads the files, since it alone knows each model's renamed, tied and fused tensors.
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         weights.folder,
         config=own_config,
         trust_remote_code=False,
@@ -95,6 +95,7 @@ def _read(own_config: Any, weights: Checkpoint, options: dict[str, Any]) -> Any:
         output_loading_info=True,
         **options,
     )
+    model, report = loaded
     # It would fill these with random numbers.
     if faulty := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise ConfigError(

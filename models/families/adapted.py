@@ -58,8 +58,9 @@ def adapted_keys(model: str, config: Tree, overrides: Mapping[str, Any], ours: T
     described = _describe(keys, architecture)
     if obstacles := described.get("obstacles"):
         raise ConfigError(refusal(f"{model} is a {architecture}, which", obstacles))
-    common = {key: ours.get(key) for key in ("architecture", "dtype", "eos_token_ids", "quantization")}
-    return described | common | {"transformers_keys": keys}
+    common = {key: ours[key] for key in ("architecture", "eos_token_ids", "quantization")}
+    # Checkpoints that state no dtype, as GPT-2's, are from before 16-bit weights.
+    return described | common | {"transformers_keys": keys, "dtype": ours.get("dtype", "float32")}
 
 
 def refusal(subject: str, obstacles: list[str]) -> str:

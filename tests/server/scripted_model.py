@@ -29,12 +29,17 @@ def write_scripted_model(folder):
     prefill = QWEN_THINKING + "{% if script %}@{{ script }}{% endif %}"
     documents = "{% if documents %}{{ documents | tojson }}{% endif %}"
     (folder / "chat_template.jinja").write_text(documents + template(QWEN_CALL, prefill))
+    save_follower(folder, tokenizer, SCRIPTS.values())
+    return tokenizer
 
-    size, eos = tokenizer.get_vocab_size(), tokenizer.token_to_id(EOS)
+
+def save_follower(folder, tokenizer, scripts, eos_token=EOS):
+    """Weights by which each piece of a script is followed by the next."""
+    size, eos = tokenizer.get_vocab_size(), tokenizer.token_to_id(eos_token)
     logits = torch.zeros(size, size)  # [last token, next token]
     logits[:, list(tokenizer.get_added_tokens_decoder())] = -10
     logits[:, [eos, *map(tokenizer.token_to_id, '"}]')]] = 4
-    for script in SCRIPTS.values():
+    for script in scripts:
         for last, following in pairwise([*map(tokenizer.token_to_id, script), eos]):
             logits[last, following] = 40
 
@@ -47,4 +52,3 @@ def write_scripted_model(folder):
         torch.nn.init.eye_(model.model.embed_tokens.weight)
         model.lm_head.weight[:, :size] = logits.T / shape["hidden_size"] ** 0.5
     model.save_pretrained(folder)
-    return tokenizer
