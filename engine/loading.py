@@ -58,6 +58,7 @@ def load_draft_model(deployment: Deployment, target: Model) -> Model | EagleMode
         assert isinstance(target, Decoder)
         if config is None:
             return MtpModel(weights, target, deployment.limits.max_tokens)
+        assert isinstance(config, Eagle3)
         taps = config.taps(len(target.layers), speculation.eagle3_layers_to_capture)
         logger.info("Eagle3 reads the outputs of the target's layers %s", [tap - 1 for tap in taps])
         eagle = EagleModel(config, weights, target, taps, max(deployment.limits.max_tokens, NUM_TOKENS))

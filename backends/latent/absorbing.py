@@ -3,6 +3,8 @@
 With U and V its two halves for a head, q . (U c) = (U' q) . c, and the sum of p (V c) is V (sum of p c).
 """
 
+from dataclasses import replace
+
 import torch
 
 from fmha_serve.backends.latent.primitives import AbsorbedAttention, AbsorbedQuery
@@ -13,8 +15,9 @@ from fmha_serve.kvcache.pools import LayerPages
 
 
 class AbsorbingKernel(Kernel):
-    def __init__(self, attention: AbsorbedAttention) -> None:
-        self._attention = attention
+    def __init__(self, attention: AbsorbedAttention, *, takes_scale: bool) -> None:
+        """Unless the attention `takes_scale`, the cache's scale moves along with the up-projection."""
+        self._attention, self._takes_scale = attention, takes_scale
 
     def plan(self, batch: Batch) -> None:
         self._attention.plan(batch)
@@ -27,9 +30,12 @@ class AbsorbingKernel(Kernel):
         sinks: torch.Tensor | None = None,
         stats: torch.Tensor | None = None,
     ) -> None:
-        absorbed, mixed = _absorb(query)
+        scale = 1.0 if self._takes_scale else pages.keys.scale
+        if scale != 1:
+            pages = replace(pages, keys=replace(pages.keys, scale=1.0))
+        absorbed, mixed = _absorb(query, scale)
         self._attention.run(absorbed, pages, mixed, stats)
-        torch.bmm(mixed.transpose(0, 1), query.up.by_head[1].mT, out=out.transpose(0, 1))
+        out.transpose(0, 1).baddbmm_(mixed.transpose(0, 1), query.up.by_head[1].mT, beta=0, alpha=scale)
 
     def load(
         self, query: LatentQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
@@ -38,8 +44,9 @@ class AbsorbingKernel(Kernel):
         self._attention.load(absorbed, pages, mixed)
 
 
-def _absorb(query: LatentQuery) -> tuple[AbsorbedQuery, torch.Tensor]:
+def _absorb(query: LatentQuery, scale: float = 1.0) -> tuple[AbsorbedQuery, torch.Tensor]:
     """The query for the cached rows, and room for its mix of their latents."""
-    key_dim = query.up.key_dim
-    latent = torch.bmm(query.heads[..., :key_dim].transpose(0, 1), query.up.by_head[0]).transpose(0, 1)
-    return AbsorbedQuery(latent, query.heads[..., key_dim:]), latent.new_empty(latent.shape)
+    (plain, rotary), weight = query.heads.tensor_split([query.up.key_dim], 2), query.up.by_head[0]
+    latent = plain.new_empty(len(weight), len(plain), weight.shape[2])
+    latent = latent.baddbmm_(plain.transpose(0, 1), weight, beta=0, alpha=scale).transpose(0, 1)
+    return AbsorbedQuery(latent, rotary if scale == 1 else rotary * scale), latent.new_empty(latent.shape)

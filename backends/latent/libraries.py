@@ -17,6 +17,7 @@ class LatentSdpa(LatentLibrary):
     query_dtypes = (Dtype.BF16, Dtype.FP16, Dtype.FP32)
     converts_cache = True
     cached = expanded = None
+    takes_scale = False  # it would round its results twice
     capturable = False  # the shapes of its calls follow each request's length
 
     def absorbed(self, case: AttentionCase, limits: BatchLimits) -> "AbsorbedAttention":
@@ -34,6 +35,7 @@ class FlashInferMla(LatentLibrary):
     name = "flashinfer_mla"
     package = "flashinfer"
     sms = range(80, 1000)
+    takes_scale = False  # it would round the scale to BF16, and then each scaled value
 
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         yield from super().refusals(case)

@@ -36,6 +36,9 @@ class LatentLibrary(FmhaLibrary):
     expanded: ClassVar[Collection[Sizes] | None] = ((128, 128), (192, 128), (256, 256))
     """The `expanded_sizes` that its prefill takes."""
 
+    takes_scale: ClassVar[bool] = True
+    """Its absorbed attention applies an FP8 cache's scale at no cost in accuracy."""
+
     @abstractmethod
     def absorbed(self, case: AttentionCase, limits: BatchLimits) -> "AbsorbedAttention": ...
 
@@ -48,7 +51,7 @@ class LatentLibrary(FmhaLibrary):
 
         if case.phase is Phase.PREFILL:
             return ExpandingKernel(case, limits, self.dense(case, limits))
-        return AbsorbingKernel(self.absorbed(case, limits))
+        return AbsorbingKernel(self.absorbed(case, limits), takes_scale=self.takes_scale)
 
     def refusals(self, case: AttentionCase) -> Iterator[Refusal]:
         yield from super().refusals(case)

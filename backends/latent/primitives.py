@@ -64,7 +64,7 @@ class AbsorbedAttention(Protocol):
     def run(
         self, query: AbsorbedQuery, pages: LayerPages, out: torch.Tensor, stats: torch.Tensor | None
     ) -> None:
-        """`out` is contiguous [token, head, latent]. Cached rows stand for `pages.keys.scale` times more."""
+        """`out` is contiguous [token, head, latent]. Cached rows are to be multiplied by their scale."""
 
     def load(self, query: AbsorbedQuery, pages: LayerPages, out: torch.Tensor) -> None:
         """As `Kernel.load`."""

@@ -35,16 +35,14 @@ class SdpaAbsorbed(AbsorbedAttention):
     def run(
         self, query: AbsorbedQuery, pages: LayerPages, out: torch.Tensor, stats: torch.Tensor | None
     ) -> None:
-        batch, whole, scale = self._batch, query.whole(out.dtype), pages.keys.scale
+        batch, whole = self._batch, query.whole(out.dtype)
         for tokens, page_ids, kv_len in zip(
             _runs(batch.query_lens), self._page_ids, batch.kv_lens, strict=True
         ):
             keys = pages.keys.read(page_ids, out.dtype)[:, :kv_len]
             results = out[tokens], None if stats is None else stats[tokens]
             values = keys[..., : out.shape[2]]
-            _attend(whole[tokens], keys, values, self._bounds[tokens], self._scale * scale, *results)
-        if scale != 1:
-            out *= scale
+            _attend(whole[tokens], keys, values, self._bounds[tokens], self._scale, *results)
 
 
 class SdpaDense(DenseAttention):
