@@ -112,11 +112,6 @@ class GpuFp8Linear(Fp8Linear):
         super().__init__(weight, scales, bias)
         self._suits_cublas = _suits_cublas(weight, scales)
 
-    def compile(self, dtype: torch.dtype) -> None:
-        """Runs each tile once, so that no request waits for a compiler."""
-        for tile in TILES:
-            self(self.weight.new_zeros(tile.tokens, self.weight.shape[1], dtype=dtype))
-
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return self._multiply(values)
 
