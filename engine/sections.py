@@ -89,7 +89,7 @@ class SectionParser:
         if head and head[1] in functions:
             arguments = _arguments(markup, text[head.end() :], functions[head[1]].get("parameters"))
         if head and arguments is not None:
-            part.calls.append(CallPart(self._num_section_calls, head[1], as_json_text(arguments)))
+            part.calls.append(CallPart(self._num_section_calls, head[1], arguments))
             self._num_section_calls += 1
         else:
             part.content += markup.call_opener + text + markup.call_closer
@@ -105,12 +105,13 @@ def _head_pattern(head: str) -> str:
     return r"\s*" + "".join(holes.get(piece) or re.escape(piece) for piece in pieces)
 
 
-def _arguments(markup: SectionFormat, text: str, schema: Any) -> object:
+def _arguments(markup: SectionFormat, text: str, schema: Any) -> str | None:
     """JSON as the model wrote it, or the value of its tags. None if they cannot be read."""
     if markup.arguments == "json":
         return text.strip().removesuffix(markup.tail.strip()).strip() or "{}"
     try:
-        return read_kimi_tags(text) if markup.arguments == "kimi_tags" else read_minimax_tags(text, schema)
+        is_kimi = markup.arguments == "kimi_tags"
+        return as_json_text(read_kimi_tags(text) if is_kimi else read_minimax_tags(text, schema))
     except (ValueError, RecursionError):
         return None
 

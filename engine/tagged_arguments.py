@@ -56,7 +56,8 @@ def read_minimax_tags(text: str, schema: Any) -> object:
 
 
 def _value(element: Element, schemas: list[Any], root: Any) -> object:
-    branches = [branch for schema in schemas for branch in _branches(schema, root)]
+    distinct = {id(schema): schema for schema in schemas}  # or a circular anyOf would multiply them
+    branches = [branch for schema in distinct.values() for branch in _branches(schema, root)]
     kinds = {branch.get("type") for branch in branches}
     if not isinstance(element, str):
         if "object" not in kinds and all(name == "item" for name, _ in element):

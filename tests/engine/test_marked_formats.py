@@ -3,7 +3,10 @@
 # ruff: noqa: RUF001
 
 import json
+import random
+import re
 from functools import cache
+from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -144,6 +147,17 @@ def test_replies_are_read(model, name, text, expected):
 def test_grammars_let_the_model_write_as_it_does(model, name, text):
     generation = model.ask(name, tools=[TOOLS[0], tool("weather_alarm", strict=True, on={"type": "boolean"})])
     assert model.accepts(generation, text)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_damaged_replies_are_read_alike_however_they_are_cut(model, name):
+    layout, rng = model.ask(name, tools=TOOLS).layout, random.Random(0)
+    replies = [re.split(r"(?=<)", text) for each, text, _ in NATURAL + ODD if each == name]
+    for _ in range(150):
+        pieces = [piece for reply in rng.choices(replies, k=2) for piece in reply if rng.random() < 0.9]
+        text = "".join(pieces)[: rng.randrange(1, 600)]
+        cuts = sorted(rng.choices(range(len(text) + 1), k=12))
+        assert read(layout, [text[a:b] for a, b in pairwise([0, *cuts, None])]) == read(layout, [text]), text
 
 
 @pytest.mark.parametrize("thinking", [True, False])
