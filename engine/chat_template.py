@@ -38,11 +38,12 @@ _SECTION_SIGNS = {
     "<|open|>": "kimi_k3",
     "<|tool_calls_section_begin|>": "kimi_k2",
 }
-# The same, for a template that has tools. We cannot read `<function=`, which is XML.
+# The same, for a template that has tools. We cannot read the two kinds of XML.
 _TOOL_SIGNS = {
     "[ARGS]": "mistral_args",
     "[TOOL_CALLS]": "mistral",
     "<function=": None,
+    "<arg_key>": None,
     "<tool_call>": "qwen3",
     '"parameters": ': "llama3",
 }
