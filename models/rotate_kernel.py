@@ -37,6 +37,7 @@ def rotate_and_write(
     blocks = sum(-(-count // HEADS_PER_PROGRAM) for count in counts)
     _rotate_and_write[(num_tokens * blocks,)](
         heads,
+        heads.stride(0),
         torch.view_as_real(turns),
         norm_weights,
         transform.centre if transform else None,
@@ -59,8 +60,8 @@ def rotate_and_write(
 
 @gluon.jit
 def _rotate_and_write(
-    heads, turns, norm_weights, centre, gain, key_pool, value_pool, slots, key_factor, value_factor,
-    F: gl.constexpr, QUERY_HEADS: gl.constexpr, VALUE_HEADS: gl.constexpr, PAIRS: gl.constexpr,
+    heads, token_stride, turns, norm_weights, centre, gain, key_pool, value_pool, slots, key_factor,
+    value_factor, F: gl.constexpr, QUERY_HEADS: gl.constexpr, VALUE_HEADS: gl.constexpr, PAIRS: gl.constexpr,
     EPS: gl.constexpr, MIX_STAGES: gl.constexpr, OVERLAPPED: gl.constexpr,
 ):  # fmt: skip
     """A program takes some of one token's query heads, key heads or value heads."""
@@ -70,7 +71,7 @@ def _rotate_and_write(
     overlap.let_next_kernel_start(OVERLAPPED)
     token = (gl.program_id(0) // BLOCKS).to(gl.int64)
     block = gl.program_id(0) % BLOCKS
-    heads += token * ((QUERY_HEADS + F.KV_HEADS + VALUE_HEADS) * F.HEAD_DIM)
+    heads += token * token_stride
     slot = gl.load(slots + token)
     if block >= QUERY_BLOCKS + KV_BLOCKS:
         first = (block - QUERY_BLOCKS - KV_BLOCKS) * _ROWS

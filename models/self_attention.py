@@ -1,5 +1,7 @@
 """Grouped-query attention, from a layer's input to its output projection."""
 
+from collections.abc import Mapping
+
 import torch
 
 from fmha_serve.core.case import LayerSpec
@@ -19,13 +21,19 @@ class SelfAttention:
         index: int,
         spec: LayerSpec,
         inputs: int | None = None,
+        ahead: Mapping[str, int] | None = None,
     ) -> None:
-        """`index` is the layer's number in the cache. `inputs` is the hidden size unless it is given."""
+        """`index` is the layer's number in the cache. `inputs` is the hidden size unless it is given.
+
+        `ahead` names further projections of the input. They join `qkv`, ahead of the queries.
+        """
         heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
         self._index, self._ops, self._eps = index, ops_for(weights.device), config.rms_norm_eps
         self._num_heads, self._head_dim = heads, dim
         sizes = {f"{name}.q_proj": heads * dim} | {f"{name}.{part}_proj": kv_heads * dim for part in "kv"}
-        self.qkv = load_linear(weights, sizes, inputs or config.hidden_size, config.qkv_bias)
+        self.qkv = load_linear(
+            weights, {**(ahead or {}), **sizes}, inputs or config.hidden_size, config.qkv_bias
+        )
         self.output = load_linear(
             weights, {f"{name}.o_proj": config.hidden_size}, heads * dim, config.output_bias
         )
@@ -43,14 +51,17 @@ class SelfAttention:
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
-        queries = self.project(values, norm, turns, attention)
+        queries = self.write(self.qkv.normed(values, norm), turns, attention)
         return attention.read(self._index, queries, self._sinks).flatten(1)
 
     def project(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
-        """Caches the keys and values, and gives the queries as [token, head, dim]."""
-        heads = self.qkv.normed(values, norm).view(len(values), -1, self._head_dim)
+        return self.write(self.qkv.normed(values, norm), turns, attention)
+
+    def write(self, projected: torch.Tensor, turns: torch.Tensor, attention: Attention) -> torch.Tensor:
+        """From [token, queries | keys | values]: caches the last two, and gives the first by head."""
+        heads = projected.unflatten(1, (-1, self._head_dim))
         destination = attention.destination(self._index)
         self._ops.rotate_and_write(heads, turns, self._head_norms, self._eps, self.transform, destination)
         return heads[:, : self._num_heads]

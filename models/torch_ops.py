@@ -31,7 +31,7 @@ def rotate_and_write(
     """Takes queries, keys and values as one [token, head, dim]. Queries change in place; the rest is cached.
 
     Each query and key is normed by its row of `norm_weights`, if given, then turned, then transformed.
-    A cache of index keys has no values.
+    `heads` may have any token stride. A cache of index keys has no values.
     """
     layout = destination.pages.layout
     end = heads.shape[1] - value_heads(layout)

@@ -26,7 +26,7 @@ def test_only_the_first_channels_turn(ops, head_dim, turned, is_normed, is_index
     layout = PoolLayout(2, head_dim, TOKENS, Dtype.FP32, index_dim=head_dim, index_dtype=Dtype.FP32)
     pages = allocate_pools({0: layout}, 1, detect_device(), {})[0]
     pages, keys, values = (index_pages(pages), 1, 0) if is_index else (pages, 2, 2)
-    heads = torch.randn(TOKENS, 9 + keys + values, head_dim, device=DEVICE)
+    heads = torch.randn(TOKENS, 10 + keys + values, head_dim, device=DEVICE)[:, 1:]  # a part of a product
     norms = torch.randn(9 + keys, head_dim, device=DEVICE) if is_normed else None
     turns = torch.randn(TOKENS, turned // 2, dtype=torch.complex64, device=DEVICE)
 

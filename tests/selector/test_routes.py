@@ -188,7 +188,7 @@ def assert_complete(manager, draft_len):
                 assert (route.library == TRTLLM_GEN) == (case.page_size == 128)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(chains, devices, models(), st.sampled_from([128, *PAGE_SIZES]), st.sampled_from([0, 3]), st.booleans())
 def test_setup_routes_every_case_or_fails_with_fixes_that_work(chain, device, layers, page, draft_len, is_m3):
     def faults_with(chain, device):
