@@ -121,7 +121,7 @@ def _unpack_tile(ring, tiles, count, pool, place, G: gl.constexpr):
     """The packed tile waits in registers for its slot."""
     # Four lanes take 64 channels of a token, so that a warp's stores fall on different banks.
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0])
-    first_rows, keys_left = place
+    first_rows, keys_left, _ = place
     tokens = paging.along(1, ring.tiles.shape[1] // 4, LAYOUT)
     rows = paging.per_run(first_rows, LAYOUT) + tokens
     first = pool.to(gl.pointer_type(gl.int32)) + rows * ((G.HEAD_DIM + G.EXTRA_DIM) // 4)

@@ -63,7 +63,6 @@ def load_tiles(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr)
     overlap.wait_for_earlier_kernels(G.OVERLAPPED)
     # Step n loads the keys of tile n and the values of tile n - 1, the order in which they are needed.
     earlier = paging.locate(pages, segment.end_key + offsets, segment, G)  # a tile with no keys
-    head = segment.kv_head
     step = 0
     found = 0  # tiles that the cursor has passed
     if G.KEY_PAIRS > 1:
@@ -81,15 +80,14 @@ def load_tiles(rings, keys, values, plan, G: gl.constexpr, STAGES: gl.constexpr)
             earlier = place
     while step <= found:
         found += (cursor.segment.num_tokens > 0).to(gl.int32)
-        earlier_head, head = head, cursor.segment.kv_head
         place, cursor = _advance(cursor, offsets, plan, TILE, G)
         if G.KEY_PAIRS > 1:
             _unpack_tile(rings[0], step, step < found, packed[0], step % STAGES, keys, place, G)
             _unpack_tile(rings[1], step - 1, step > 0, packed[1], step % STAGES, values, earlier, G)
         else:
             value_parts = (values,) if G.DENSE else values
-            _copy_tile(rings[0], rings[2], step, step < found, keys, place, head, G)
-            _copy_tile(rings[1], (rings[1].tiles,), step - 1, step > 0, value_parts, earlier, earlier_head, G)
+            _copy_tile(rings[0], rings[2], step, step < found, keys, place, G)
+            _copy_tile(rings[1], (rings[1].tiles,), step - 1, step > 0, value_parts, earlier, G)
         earlier = place
         step += 1
     async_copy.commit_group()
@@ -107,7 +105,7 @@ def _advance(cursor, offsets, plan, TILE: gl.constexpr, G: gl.constexpr):
 
 
 @gluon.jit
-def _copy_tile(ring, buffers, count, exists, side, place, head, G: gl.constexpr):
+def _copy_tile(ring, buffers, count, exists, side, place, G: gl.constexpr):
     RUNS: gl.constexpr = place[0].shape[0]
     if exists:
         slot = await_room(ring, count)
@@ -115,7 +113,7 @@ def _copy_tile(ring, buffers, count, exists, side, place, head, G: gl.constexpr)
             tile = buffers[part].index(slot)
             runs = tile.reshape([RUNS, tile.shape[0] // RUNS, tile.shape[1]])
             if G.DENSE:
-                paging.start_copy(runs, steps.head_of(side[part], head), place, side[part].ROW_STRIDE)
+                paging.start_copy(runs, steps.head_of(side[part], place[2]), place, side[part].ROW_STRIDE)
             else:
                 paging.start_copy(runs, side[0], place)
         async_copy.mbarrier_arrive(ring.filled.index(slot), increment_count=False)

@@ -38,8 +38,8 @@ def packed_buffers(
 
 @gluon.jit
 def locate(pages, starts, segment, G: gl.constexpr):
-    """For runs that begin at key `starts`: their first row in the pool, and how many keys are left."""
-    return steps.cache_rows(pages, starts, segment, G), segment.end_key - starts
+    """For runs that begin at key `starts`: their first row in the pool, the keys left, and the head."""
+    return steps.cache_rows(pages, starts, segment, G), segment.end_key - starts, segment.kv_head
 
 
 @gluon.jit
@@ -55,7 +55,7 @@ def start_copy(buffer, pool, place, ROW_STRIDE: gl.constexpr = 0):
 
     Rows that are wider than the buffer's have a stride, which counts the buffer's elements.
     """
-    first_rows, keys_left = place
+    first_rows, keys_left, _ = place
     COLUMNS: gl.constexpr = buffer.shape[2]
     STRIDE: gl.constexpr = max(COLUMNS, ROW_STRIDE)
     WIDTH: gl.constexpr = min(COLUMNS, 128 // buffer.dtype.primitive_bitwidth)
@@ -86,7 +86,7 @@ def per_run(numbers, LAYOUT: gl.constexpr):
 @gluon.jit
 def prefetch(side, place, TOKENS: gl.constexpr, DIM: gl.constexpr, PAIRS: gl.constexpr):
     """Asks L2 for each run's words. Unlike a copy, this is safe while earlier kernels still write pages."""
-    first_rows, _ = place
+    first_rows = place[0]
     ROW_BYTES: gl.constexpr = 2 * DIM // PAIRS
     LINES: gl.constexpr = TOKENS * ROW_BYTES // 64
     LAYOUT: gl.constexpr = row_layout([first_rows.shape[0], 1, LINES], gl.num_warps(), 1)
