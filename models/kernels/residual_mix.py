@@ -54,7 +54,11 @@ def _mix_and_norm(
     gains = tl.load(gain + channels, live, 0.0)
     if OVERLAPPED:
         lines = tl.minimum(tl.arange(0, BLOCK // _PREFETCH_STRIDE) * _PREFETCH_STRIDE, WIDTH - 1)
-        overlap.prefetch(snapshots + starts + tl.program_id(0).to(tl.int64) * WIDTH + lines[None, :])
+        lines += tl.program_id(0).to(tl.int64) * WIDTH
+        overlap.prefetch(snapshots + starts + lines[None, :])
+        overlap.prefetch(residual + lines)
+        if addend is not None:
+            overlap.prefetch(addend + lines)
     overlap.wait_for_earlier_kernels(OVERLAPPED)
 
     for token in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
