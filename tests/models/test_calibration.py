@@ -8,11 +8,15 @@ from fmha_serve.core.case import Dtype
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models.calibration import calibrate
 from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.families.llama import Llama
+from fmha_serve.models.families.qwen import Qwen3
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.weights import Checkpoint, RandomWeights
 from tests.engine.driving import random_prompts
+from tests.engine.oracle import logits_by
 from tests.models.expert_models import save_gpt_oss, save_m3
+from tests.models.test_kimi import save_kimi_linear
 from tests.models.tiny_models import save_tiny_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -20,16 +24,17 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def load(folder, *kv_dtypes, weights=None, sizes=None):
     config = read_model_config(str(folder), None, sizes or {})
-    weights = weights or Checkpoint([folder / "model.safetensors"], torch.float32, DEVICE)
+    device = DEVICE if isinstance(config, Llama | Qwen3) else torch.device("cpu")  # a GPU has no FP32 experts
+    weights = weights or Checkpoint([folder / "model.safetensors"], torch.float32, device)
     layers = [CachedLayer(i, config.layers()[i], dtype) for i, dtype in enumerate(kv_dtypes)]
     return calibrate(Decoder(config, weights), layers)
 
 
 def run(model, length=60):
     """The final hidden states, and each layer's keys and values."""
-    cached, tokens = [], torch.tensor(random_prompts(length)[0], device=DEVICE)
+    cached, tokens = [], torch.tensor(random_prompts(length)[0], device=model.device)
     attention = OnePrompt(model, length, lambda index, query, *both: cached.append(both))
-    return model.forward(tokens, torch.arange(length, device=DEVICE), attention), cached
+    return model.forward(tokens, torch.arange(length, device=model.device), attention), cached
 
 
 def edit(folder, change):
@@ -71,6 +76,13 @@ def test_sparse_layers_are_brought_into_range_and_choose_the_same_blocks(tmp_pat
     for layer, both in enumerate(run(model)[1]):
         for rows, scale in zip(both, model.kv_scales.get(layer, (1, 1)), strict=True):
             assert 4 < rows.abs().max() / scale < 32
+
+
+def test_latent_and_recurrent_layers_are_passed_through_unchanged(tmp_path):
+    reference = save_kimi_linear(tmp_path)
+    model = load(tmp_path, Dtype.FP32, Dtype.FP8)
+    expected = logits_by(reference)(random_prompts(60)[0])
+    torch.testing.assert_close(model.logits(run(model)[0]), expected, atol=1e-3, rtol=0)
 
 
 def test_only_quantized_layers_change_and_every_start_agrees(tmp_path):
