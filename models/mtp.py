@@ -6,6 +6,7 @@ the target's final hidden states where it has run, and further on this layer's o
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from fmha_serve.models.decoder import Decoder, Layer
 from fmha_serve.models.linear import plain_linear
@@ -34,12 +35,8 @@ class MtpModel:
         return {self._number: scales} if scales else {}
 
     def run_target(
-        self,
-        tokens: torch.Tensor,
-        positions: torch.Tensor,
-        attention: Attention,
-        rows: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        self, tokens: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None = None
+    ) -> Tensor:
         """The target's forward pass, of which it keeps every row."""
         hidden = self._target.forward(tokens, positions, attention)
         self.features[: len(hidden)] = hidden
@@ -49,12 +46,8 @@ class MtpModel:
         """`run_target` has left them in `features` as they are needed."""
 
     def forward(
-        self,
-        tokens: torch.Tensor,
-        positions: torch.Tensor,
-        attention: Attention,
-        rows: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        self, tokens: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None = None
+    ) -> Tensor:
         """The features for the next slot, of the given rows or of all."""
         embedded, features = F.embedding(tokens, self.embedding), self.features[: len(tokens)]
         stream = Stream(self._join(torch.cat([self._token_norm(embedded), self._feature_norm(features)], 1)))

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,20 @@ from fmha_serve.backends.latent.primitives import (
     write_statistics,
 )
 from fmha_serve.core.case import AttentionCase
+
+
+class Operands(NamedTuple):
+    """Only `values` has gaps."""
+
+    query: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    out: torch.Tensor
+    log2_sums: torch.Tensor | None
+
+    def part(self, tokens: slice, seen: slice) -> "Operands":
+        sums = None if self.log2_sums is None else self.log2_sums[tokens]
+        return Operands(self.query[tokens], self.keys[seen], self.values[seen], self.out[tokens], sums)
 
 
 class OneCallAtATime(DenseAttention, ABC):
@@ -35,7 +50,7 @@ class OneCallAtATime(DenseAttention, ABC):
         if call != self._number:
             self._take_up(call)
         log2_sums = None if stats is None else stats.new_empty(stats.shape[:2])
-        self._attend(query.contiguous(), kv.whole_keys(), kv.values, out, log2_sums)
+        self._attend(Operands(query.contiguous(), kv.whole_keys(), kv.values, out, log2_sums))
         if stats is not None and log2_sums is not None:
             write_statistics(stats, log2_sums * math.log(2))
         if self._empty is not None:
@@ -58,12 +73,5 @@ class OneCallAtATime(DenseAttention, ABC):
     def _prepare(self, call: Ragged) -> None: ...
 
     @abstractmethod
-    def _attend(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        out: torch.Tensor,
-        log2_sums: torch.Tensor | None,
-    ) -> None:
-        """Only `values` has gaps. It may leave anything in the rows of a request with no keys."""
+    def _attend(self, operands: Operands) -> None:
+        """It may leave anything in the rows of a request with no keys."""

@@ -7,7 +7,7 @@ import torch
 from flashinfer.mla import trtllm_batch_decode_with_kv_cache_mla
 from flashinfer.prefill import trtllm_ragged_attention_deepseek
 
-from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime
+from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime, Operands
 from fmha_serve.backends.flashinfer.tables import DeviceTables
 from fmha_serve.backends.flashinfer.trtllm_gen import Scratch, room_for_sums
 from fmha_serve.backends.latent.primitives import (
@@ -78,36 +78,19 @@ class TrtllmGenDense(OneCallAtATime):
         self._kv_lens = on_device(call.kv_lens, self._device)
         self._own_starts = on_device(np.stack([np.zeros_like(lengths), lengths], axis=2), self._device)
 
-    def _attend(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        out: torch.Tensor,
-        log2_sums: torch.Tensor | None,
-    ) -> None:
-        if log2_sums is None and self._call.kv_lens.all():
-            self._launch(slice(None), self._starts, query, keys, values, out, None)
+    def _attend(self, operands: Operands) -> None:
+        if operands.log2_sums is None and self._call.kv_lens.all():
+            self._launch(slice(None), self._starts, operands)
             return
         # One request at a time: it cannot skip one with no keys, and for statistics it takes room as if
         # every request were as long as the longest.
         for request, spans in enumerate(zip(*map(pairwise, self._host_starts), strict=True)):
-            tokens, seen = (slice(*span) for span in spans)
             if self._call.kv_lens[request]:
-                tensors = query[tokens], keys[seen], values[seen], out[tokens]
-                sums = None if log2_sums is None else log2_sums[tokens]
-                self._launch(slice(request, request + 1), self._own_starts[:, request], *tensors, sums)
+                own = operands.part(*(slice(*span) for span in spans))
+                self._launch(slice(request, request + 1), self._own_starts[:, request], own)
 
-    def _launch(
-        self,
-        requests: slice,
-        starts: torch.Tensor,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        out: torch.Tensor,
-        log2_sums: torch.Tensor | None,
-    ) -> None:
+    def _launch(self, requests: slice, starts: torch.Tensor, operands: Operands) -> None:
+        query, keys, values, out, log2_sums = operands
         query_lens, kv_lens = self._call.query_lens[requests], self._call.kv_lens[requests]
         size = 1024 + (0 if log2_sums is None else room_for_sums(1, *query.shape[:2]))
         trtllm_ragged_attention_deepseek(

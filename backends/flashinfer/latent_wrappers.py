@@ -4,7 +4,7 @@ import torch
 from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
 from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 
-from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime
+from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime, Operands
 from fmha_serve.backends.flashinfer.wrapper import device_ints, pinned
 from fmha_serve.backends.latent.library import cached_sizes, expanded_sizes
 from fmha_serve.backends.latent.primitives import AbsorbedAttention, AbsorbedQuery, Ragged, write_statistics
@@ -106,12 +106,6 @@ class WrapperDense(OneCallAtATime):
             disable_split_kv=True,
         )
 
-    def _attend(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        out: torch.Tensor,
-        log2_sums: torch.Tensor | None,
-    ) -> None:
+    def _attend(self, operands: Operands) -> None:
+        query, keys, values, out, log2_sums = operands
         self._wrapper.run(query, keys, values, out=out, lse=log2_sums, return_lse=log2_sums is not None)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from flashinfer.attention.prims_ts import BatchMLADecodePagedTSWrapper, BatchPrefillTSWrapper
 
-from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime
+from fmha_serve.backends.flashinfer.latent_dense import OneCallAtATime, Operands
 from fmha_serve.backends.flashinfer.tables import DeviceTables
 from fmha_serve.backends.latent.library import cached_sizes, expanded_sizes
 from fmha_serve.backends.latent.primitives import (
@@ -118,12 +118,6 @@ class PrimsTsDense(OneCallAtATime):
             lse_mode="base2",
         )
 
-    def _attend(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        out: torch.Tensor,
-        log2_sums: torch.Tensor | None,
-    ) -> None:
+    def _attend(self, operands: Operands) -> None:
+        query, keys, values, out, log2_sums = operands
         self._wrapper.run(query, keys, values, *self._starts, out=out, lse=log2_sums, validate=False)
