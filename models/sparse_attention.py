@@ -5,7 +5,7 @@ import torch
 from fmha_serve.backends.msa.query import SparseQuery
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.kvcache.write import Destination, index_pages
-from fmha_serve.models.linear import Norm, load_linear
+from fmha_serve.models.linear import Norm
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, load_norm
 from fmha_serve.models.self_attention import SelfAttention
@@ -14,12 +14,10 @@ from fmha_serve.models.weights import Weights
 
 class SparseAttention(SelfAttention):
     def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
-        super().__init__(config, weights, name, index, spec)
         assert spec.sparsity
         heads, dim = spec.num_kv_heads, spec.sparsity.index_dim
-        # Apart from `qkv`, which a quantized checkpoint may hold in another format.
         sizes = {f"{name}.index_q_proj": heads * dim, f"{name}.index_k_proj": dim}
-        self.index_projection = load_linear(weights, sizes, config.hidden_size)
+        super().__init__(config, weights, name, index, spec, ahead=sizes)
         query_norm, key_norm = (
             load_norm(config, weights, f"{name}.index_{part}_norm", dim).weight for part in "qk"
         )
@@ -28,8 +26,9 @@ class SparseAttention(SelfAttention):
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
-        heads = self.project(values, norm, turns, attention)
-        index_heads = self.index_projection.normed(values, norm).view(len(values), *self._index_norms.shape)
+        projected, index_width = self.qkv.normed(values, norm), self._index_norms.numel()
+        heads = self.write(projected[:, index_width:], turns, attention)
+        index_heads = projected[:, :index_width].unflatten(1, self._index_norms.shape)
         pages, slots = attention.destination(self._index)
         destination = Destination(index_pages(pages), slots)
         self._ops.rotate_and_write(index_heads, turns, self._index_norms, self._eps, None, destination)
