@@ -54,11 +54,6 @@ class SelfAttention:
         queries = self.write(self.qkv.normed(values, norm), turns, attention)
         return attention.read(self._index, queries, self._sinks).flatten(1)
 
-    def project(
-        self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
-    ) -> torch.Tensor:
-        return self.write(self.qkv.normed(values, norm), turns, attention)
-
     def write(self, projected: torch.Tensor, turns: torch.Tensor, attention: Attention) -> torch.Tensor:
         """From [token, queries | keys | values]: caches the last two, and gives the first by head."""
         heads = projected.unflatten(1, (-1, self._head_dim))
