@@ -1,6 +1,7 @@
 """`python -m tests.backends.compile_only SM CASE...` compiles kernels for a GPU that is not there.
 
-A case is `HEAD_DIM:KV_DTYPE` or `mla:KV_DTYPE`. It prints each kernel's name and its shared memory.
+A case is `HEAD_DIM:KV_DTYPE`, with `mla` or `sparse` in place of the size for such a layer.
+It prints each kernel's name and its shared memory.
 """
 
 import sys
@@ -14,10 +15,12 @@ from triton.runtime.jit import JITFunction
 from fmha_serve.backends import probe
 from fmha_serve.backends.latent.bare import bare_calls
 from fmha_serve.backends.latent.native import LatentNative
+from fmha_serve.backends.msa import MsaPrefill
+from fmha_serve.backends.msa.probe import SparseProbe
 from fmha_serve.backends.native import Native
 from fmha_serve.backends.native.launches import Pass
 from fmha_serve.core.batch import Batch, BatchLimits
-from fmha_serve.core.case import AttentionCase, Dtype, LatentHeads, LayerKind, LayerSpec, Phase
+from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LatentHeads, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import Device
 from fmha_serve.core.routes import Route
 from fmha_serve.kvcache.layout import PoolLayout
@@ -58,12 +61,24 @@ def compile_mla(sm, kv_dtype):
         bare_calls(LatentNative(), case, LIMITS, Batch.of(phase, 32, [4], [4], [[0]]), pages.values())
 
 
+def compile_sparse(sm, kv_dtype):
+    sparsity = BlockSparsity(128, 128, 16, index_dtype=Dtype.FP8)
+    layer = LayerSpec(16, 1, 128, kind=LayerKind.SPARSE, sparsity=sparsity)
+    case = AttentionCase(layer, Phase.PREFILL, 128, kv_dtype, GpuOnCpu(sm))
+    problem = SparseProbe(Route(case, (0,), "msa_prefill"), [(40, 1)])
+    kernel = MsaPrefill().build(case, LIMITS)
+    kernel.plan(problem.batch)
+    problem.run(kernel)
+
+
+OTHER_KINDS = {"mla": compile_mla, "sparse": compile_sparse}
+
 if __name__ == "__main__":
     sm = int(sys.argv[1])
     compile_without_running(sm, lambda compiled: print(compiled.name, compiled.metadata.shared))
     for head_dim, kv_dtype in (text.split(":") for text in sys.argv[2:]):
-        if head_dim == "mla":
-            compile_mla(sm, Dtype(kv_dtype))
+        if head_dim in OTHER_KINDS:
+            OTHER_KINDS[head_dim](sm, Dtype(kv_dtype))
             continue
         for phase, new in zip(Phase, (1, 1, 4), strict=True):
             case = AttentionCase(

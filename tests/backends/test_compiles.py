@@ -9,10 +9,14 @@ import pytest
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 CASES = {
     80: "128:nvfp4",
-    86: "256:bf16 256:fp8 mla:fp8",
+    86: "256:bf16 256:fp8 mla:fp8 sparse:fp8",
     90: "256:fp8 128:nvfp4 mla:fp8",
     100: "128:bf16",
     120: "128:fp8_nvfp4",
+}
+OTHER_KINDS = {
+    86: ["attend_few_latent_rows", "score_blocks", "select_blocks", "attend_by_block"],
+    90: ["attend_latents_on_hopper"],
 }
 
 
@@ -28,12 +32,11 @@ def test_the_kernels_compile_and_fit(sm, request):
     )
     kernels = [line.split() for line in built.stdout.splitlines()]
     many_rows = ["attend_on_hopper", "expand_pages"] if sm == 90 else ["attend_many_rows"]
-    latent = {86: ["attend_few_latent_rows"], 90: ["attend_latents_on_hopper"]}.get(sm, [])
     assert {name for name, _ in kernels} == {
         "_write_kv",
         "attend_few_rows",
         *many_rows,
-        *latent,
+        *OTHER_KINDS.get(sm, []),
         "merge_parts",
     }
     assert [(name, size) for name, size in kernels if int(size) > SHARED_KIB[sm] * 1024] == []
