@@ -10,6 +10,7 @@ from fmha_serve.kvcache.write import Destination, write_kv
 from fmha_serve.models.families.deepseek import LatentModel
 from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.torch_ops import rms_norm
 from fmha_serve.models.weights import Weights
 
 INNER_NORM_EPS = 1e-6
@@ -78,7 +79,7 @@ def rotate_and_write(
     nothing turns if `turns` is empty.
     """
     latent_dim = len(norm.weight)
-    latents, rotary = norm(rows[:, :latent_dim]), rows[:, None, latent_dim:]
+    latents, rotary = rms_norm(rows[:, :latent_dim], *norm), rows[:, None, latent_dim:]
     if turns.shape[1]:
         for part in (rotary, heads[..., -rotary.shape[2] :]):
             pairs = torch.complex(part[..., 0::2].float(), part[..., 1::2].float())
