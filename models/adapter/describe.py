@@ -71,8 +71,7 @@ def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
         yield "its attention is not causal"
     # transformers itself tells by the source.
     if "ALL_ATTENTION_FUNCTIONS" not in source:
-        alibi = ", and adds ALiBi biases" if "build_alibi" in source or "_alibi_tensor" in source else ""
-        yield f"it does not use transformers' attention interface{alibi}"
+        yield "it does not use transformers' attention interface"
 
 
 def _by_layer(text: Any) -> list[Any]:

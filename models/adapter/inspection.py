@@ -1,5 +1,6 @@
 """Holds the loaded modules to what the routes were planned for, by running them on a few tokens."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,7 +108,8 @@ def waits_for_device(model: Any) -> bool:
     """Whether a pass copies between the host and the GPU, which a CUDA graph cannot hold."""
     zeros = torch.zeros(2, dtype=torch.int64, device=model.device)
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         run_tokens(model, zeros, zeros, lambda call: call.query)
     except RuntimeError as error:

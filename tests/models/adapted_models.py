@@ -47,6 +47,7 @@ CONFIGS = {
     "gpt2": _COMMON
     | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": _SIZES,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
     "granite": _GROUPED | {"attention_multiplier": 0.5, "logits_scaling": 2.0, "residual_multiplier": 0.5},
 }
 
