@@ -12,7 +12,7 @@ NGRAM = {"decoding_type": "NGram", "max_draft_len": 3, "max_matching_ngram_size"
 NEW_TOKENS = 40
 EXACT_ERROR = 2e-4
 # Where values are rounded, a near tie between experts or blocks can go either way, and that token is then far
-# off. So this bounds three tokens of four. In these models, a wrong position or weight costs about 0.5.
+# off. So this bounds three tokens of four.
 BF16_ERROR = 0.06
 
 

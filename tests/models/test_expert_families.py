@@ -21,8 +21,8 @@ from tests.models.expert_models import save_gpt_oss, save_m3, save_qwen3_moe
 
 M3_PAGES = {"pages": 3, "page_size": 128}  # it keeps two blocks, and ends up choosing among three or four
 MSA = {"algorithm": "minimax_m3", "implementation": "msa"}
-FP8_ACTIVATIONS_ERROR = 0.2
-QUANTIZED_CACHE_ERROR = 0.3
+FP8_ERROR = 0.12
+HYBRID_CACHE_ERROR = 0.2
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def eagle3(target, folder, **keys):
 @pytest.mark.parametrize("format", [None, "fp8", "mxfp4", "nvfp4"])
 def test_qwen3_moe(tmp_path, format):
     reference = logits_by(save_qwen3_moe(tmp_path, format))
-    assert_serves_like(reference, tmp_path, rounded_error=FP8_ACTIVATIONS_ERROR if format == "fp8" else None)
+    assert_serves_like(reference, tmp_path, rounded_error=FP8_ERROR if format == "fp8" else None)
 
 
 @pytest.mark.parametrize("format", [None, "mxfp4"])
@@ -85,7 +85,7 @@ def test_m3_with_the_hybrid_cache(tmp_path, format):
         tmp_path / "m3",
         **M3_PAGES,
         cache={"dtype": "nvfp4"},
-        rounded_error=QUANTIZED_CACHE_ERROR,
+        rounded_error=HYBRID_CACHE_ERROR,
         sparse_attention_config=MSA | {"indexer_kv_dtype": "fp8"},
         speculative_config=eagle3(model, tmp_path / "draft")[1],
     )
@@ -95,7 +95,7 @@ def test_m3_with_the_hybrid_cache(tmp_path, format):
 
 def test_gpt_oss_with_a_quantized_cache(tmp_path):
     reference = logits_by(save_gpt_oss(tmp_path, "mxfp4"))
-    assert_serves_like(reference, tmp_path, cache={"dtype": "fp8"}, rounded_error=0.15)
+    assert_serves_like(reference, tmp_path, cache={"dtype": "fp8"}, rounded_error=FP8_ERROR)
 
 
 def test_the_settings_overrule_m3s_selection_and_these_bounds_notice(m3):
