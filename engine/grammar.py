@@ -8,7 +8,8 @@ import os
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import msgspec
 import numpy as np
@@ -25,6 +26,11 @@ from fmha_serve.engine.text import has_vocabulary, load_codec, tokenizer_folder
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_LENGTH = 4 * MAX_GRAMMAR_LENGTH
 
+GUIDES_PER_COMPILATION = 2
+MAX_COMPILATIONS = 32
+"""Of one grammar. Copies of a matcher share its lexer and take turns at it, so only matchers that were
+compiled apart can work on several cores."""
+
 _MASK_THREADS = 8
 _COMPILER_THREADS = 4
 
@@ -40,13 +46,23 @@ class _MaskMaker:
     only_eos: NDArray[np.int32]
 
 
+@dataclass(eq=False)
+class _Compilation:
+    matcher: Future[LLMatcher]
+    guides: "WeakSet[Guide]" = field(default_factory=WeakSet)
+    is_spoiled: bool = False
+    """A guide has failed, perhaps by filling the lexer, which would fail every later one too."""
+
+
 class Guide:
     """Where one sequence stands in its grammar. It belongs to the engine's thread."""
 
-    def __init__(self, compiled: Future[LLMatcher], maker: _MaskMaker) -> None:
-        self._compiled = compiled
+    def __init__(self, compilation: _Compilation, maker: _MaskMaker) -> None:
+        self._compilation = compilation
+        self._compiled = compilation.matcher
         self._maker = maker
         self._matcher: LLMatcher | None = None
+        compilation.guides.add(self)
 
     @property
     def is_ready(self) -> bool:
@@ -60,7 +76,10 @@ class Guide:
                 return None
             if failure := self._compiled.exception():
                 return f"{GRAMMAR_FAILED}{failure}"
-        return GRAMMAR_FAILED + summary(self.matcher.get_error()) if self.matcher.is_error() else None
+        if not self.matcher.is_error():
+            return None
+        self._compilation.is_spoiled = True
+        return GRAMMAR_FAILED + summary(self.matcher.get_error())
 
     @property
     def matcher(self) -> LLMatcher:
@@ -80,7 +99,7 @@ class Grammars:
     def __init__(self, settings: Settings, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
         self._tokenizer = self._compilers.submit(_load_tokenizer, settings, vocab_size, eos_ids)
-        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._compiled: OrderedDict[str, list[_Compilation]] = OrderedDict()
         allowed = np.isin(np.arange(-(-vocab_size // 32) * 32), list(eos_ids))
         self._maker = _MaskMaker(
             LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1)),
@@ -88,16 +107,20 @@ class Grammars:
         )
 
     def start(self, grammar: str) -> Guide:
-        """Never waits. Requests with the same grammar share one compilation."""
-        if grammar not in self._compiled:
-            while self._compiled and (
-                len(self._compiled) >= MAX_CACHED_GRAMMARS
-                or sum(map(len, self._compiled)) + len(grammar) > MAX_CACHED_LENGTH
-            ):
-                self._compiled.popitem(last=False)
-            self._compiled[grammar] = self._compilers.submit(on_deep_stack, lambda: self._compile(grammar))
-        self._compiled.move_to_end(grammar)
-        return Guide(self._compiled[grammar], self._maker)
+        """Never waits. A grammar is compiled again only while many requests use it at once."""
+        usable = [each for each in self._compiled.pop(grammar, ()) if not each.is_spoiled]
+        chosen = min(usable, key=lambda each: len(each.guides), default=None)
+        most = min(MAX_COMPILATIONS, MAX_GRAMMAR_LENGTH // (1 + len(grammar)))
+        if chosen is None or (len(chosen.guides) >= GUIDES_PER_COMPILATION and len(usable) < most):
+            chosen = _Compilation(self._compilers.submit(on_deep_stack, lambda: self._compile(grammar)))
+            usable.append(chosen)
+        self._compiled[grammar] = usable
+        while len(self._compiled) > 1 and (
+            len(self._compiled) > MAX_CACHED_GRAMMARS
+            or sum(len(text) * len(each) for text, each in self._compiled.items()) > MAX_CACHED_LENGTH
+        ):
+            self._compiled.popitem(last=False)
+        return Guide(chosen, self._maker)
 
     def wait_for_tokenizer(self) -> None:
         wait([self._tokenizer])

@@ -9,6 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
+from llguidance import LLParserLimits
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
@@ -166,6 +167,28 @@ def test_a_grammar_is_compiled_once_until_others_push_it_out(model, monkeypatch)
     for letter in "xyxzxy":
         model.guide(f'start: "{letter}"')
     assert "".join(text[-2] for text in compiled) == "xyzy"
+
+
+def test_requests_that_run_at_once_get_compilations_of_their_own_which_later_ones_reuse(model):
+    def compilations_of_a_wave():
+        guides = [model.guide('start: "wave"') for _ in range(3 * grammar_module.GUIDES_PER_COMPILATION)]
+        return {guide._compiled for guide in guides}
+
+    first = compilations_of_a_wave()
+    assert len(first) == 3 and compilations_of_a_wave() == first
+
+
+def test_a_request_that_fills_the_lexer_harms_no_later_one(model, monkeypatch):
+    monkeypatch.setattr(grammar_module, "LIMITS", LLParserLimits(max_lexer_states=100))
+    grammar, letter = "start: /a{1,500}/", model.tokenizer.token_to_id("a")
+    greedy = model.guide(grammar)
+    for _ in range(400):
+        greedy.accept(letter)
+        model.allowed([(greedy, ())])
+    assert greedy.error
+    later = model.guide(grammar)
+    later.accept(letter)
+    assert letter in model.allowed([(later, ())])[0] and later.error is None
 
 
 @pytest.mark.parametrize(
