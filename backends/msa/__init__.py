@@ -8,7 +8,7 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, Phase
 
 BLOCK_SIZE = INDEX_DIM = 128
-MAX_GROUP = 64
+MAX_GROUP = 16
 MAX_TOP_BLOCKS = 32
 
 

@@ -51,5 +51,7 @@ class SparseDecodeKernel(Kernel):
             self._picker.pick(chunk, query.index_heads, pages, self._attention.picks)
         self._attention.run(query.heads, pages, out)
 
-    def load(self, query: SparseQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None) -> None:
+    def load(
+        self, query: SparseQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
+    ) -> None:
         self._attention.load(query.heads, pages, out, None)

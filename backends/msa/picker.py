@@ -1,14 +1,21 @@
 """Scores and selects blocks, a chunk of tokens at a time. Both `msa` libraries begin with this."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 
 from fmha_serve.backends.msa import BLOCK_SIZE, INDEX_DIM, tiling
 from fmha_serve.backends.msa.kernels.score import score_blocks
+from fmha_serve.backends.msa.kernels.score_hopper import score_blocks_on_hopper
 from fmha_serve.backends.msa.kernels.select import Rule, select_blocks
-from fmha_serve.backends.msa.plan import TOKEN_GRAIN, Chunk, Plan, Scoring, plan_scoring, round_up, score_width
+from fmha_serve.backends.msa.plan import (
+    TOKEN_GRAIN,
+    Chunk,
+    Plan,
+    Scoring,
+    plan_scoring,
+    round_up,
+    score_width,
+)
 from fmha_serve.backends.native.kernels.steps import Geometry
 from fmha_serve.backends.native.launches import constants_of, for_cache
 from fmha_serve.core.batch import Batch, BatchLimits
@@ -30,7 +37,7 @@ class BlockPicker:
         max_scores = max(per_grain, min(all_scores, SCORE_BYTES // 4), spare_bytes // 4)
         self.scratch = torch.empty(max_scores, dtype=torch.float32, device=device)
 
-        shape, select = tiling.score_shape(case), tiling.select_shape(case)
+        shape = tiling.score_shape(case)
         self.scoring = Scoring(
             kv_heads=layer.num_kv_heads,
             top_blocks=sparsity.top_blocks,
@@ -46,12 +53,13 @@ class BlockPicker:
         geometry = Geometry(layer.num_kv_heads, 1, INDEX_DIM, BLOCK_DIM=INDEX_DIM, PAGE=BLOCK_SIZE)
         constants = constants_of(for_cache(geometry, sparsity.index_dtype or layer.dtype, case.device))
         rule = Rule(*map(tl.constexpr, (sparsity.top_blocks, sparsity.initial_blocks, sparsity.local_blocks)))
-        self._score_options = constants | {"ROWS": shape.rows, "STAGES": shape.stages, "num_warps": shape.warps} | shape.extra
-        self._select_options: dict[str, Any] = constants | {
+        self._score = score_blocks_on_hopper if shape.is_hopper else score_blocks
+        self._score_options = constants | shape.options
+        self._select_options = constants | {
             "R": rule,
-            "PIECE": select.piece,
+            "PIECE": tiling.select_piece(case),
             "FOR_SORTING": case.phase is Phase.PREFILL,
-            "num_warps": select.warps,
+            "num_warps": 1,
         }
 
     def plan(self, batch: Batch) -> Plan:
@@ -63,7 +71,7 @@ class BlockPicker:
     def pick(self, chunk: Chunk, index_heads: torch.Tensor, pages: LayerPages, picks: torch.Tensor) -> None:
         """Fills `picks` as `select_blocks` describes."""
         assert pages.index_keys
-        score_blocks[(self.scoring.programs,)](
+        self._score[(self.scoring.programs,)](
             index_heads,
             pages.index_keys.as_pointers,
             self.scratch,

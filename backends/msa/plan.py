@@ -1,11 +1,11 @@
-"""Turns a batch into the integers that the scoring and selection kernels read. It runs once per step.
+"""Turns a batch into the integers that the sparse kernels read. It runs on the host, once per step.
 
 Tokens are taken in *chunks*, whose scores fit the scratch. A *tile* is a few tokens of one request, which
 score its blocks together. A chunk's tiles lay their blocks end to end, and every program gets an equal
 share of them, so one long request among short ones costs just its bytes.
 
-The array holds the tokens, the tiles, each chunk's programs and the page ids. Under a CUDA graph, where
-each table begins depends only on the number of rows that the kernel is given.
+The scoring array holds the tokens, the tiles, each chunk's programs and the page ids. Under a CUDA
+graph, where each table begins depends only on the number of rows that the kernel is given.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fmha_serve.backends.msa import BLOCK_SIZE
+from fmha_serve.backends.native.plan import MERGE_FIELDS
 from fmha_serve.core.batch import Batch, Ints, spread, starts_of
 
 TOKEN_FIELDS = 3
@@ -25,10 +26,14 @@ TILE_FIELDS = 5
 PROGRAM_FIELDS = 3
 """Where its first tile lies, its first block of that tile, and how many blocks it scores in all."""
 
+CHUNK_FIELDS = 4
+"""Its first row, its picks for each KV head, and padding that keeps the merges after it aligned."""
+
 TOKEN_GRAIN, BLOCK_GRAIN = 4, 16
 """Counts are padded to these, since Triton would compile anew for tables and strides of other alignments."""
 
 MAX_CHUNK_TOKENS = 4096
+"""Their parts for one KV head take 256 MiB. Half as many cost 6% more time, and twice as many save 1%."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,11 @@ def plan_scoring(batch: Batch, scoring: Scoring) -> Plan:
     chunk_tokens = round_up(-(-num_tokens // num_chunks), TOKEN_GRAIN)
     bounds = np.minimum(np.arange(num_chunks + 1) * chunk_tokens, num_tokens)
 
-    sizes = num_tokens * TOKEN_FIELDS, num_tokens * TILE_FIELDS, num_chunks * scoring.programs * PROGRAM_FIELDS
+    sizes = (
+        num_tokens * TOKEN_FIELDS,
+        num_tokens * TILE_FIELDS,
+        num_chunks * scoring.programs * PROGRAM_FIELDS,
+    )
     _, tiles_at, programs_at, pages_at = starts_of(np.array(sizes)).tolist()
     packed = np.zeros(pages_at + len(batch.page_ids), np.int32)
     packed[pages_at:] = batch.page_ids
@@ -123,3 +132,44 @@ def _cut_tiles(batch: Batch, chunk_bounds: Ints, tokens_per_tile: int) -> tuple[
     owners, numbers = spread(-(-np.diff(edges) // tokens_per_tile))
     firsts = edges[owners] + numbers * tokens_per_tile
     return firsts, np.diff(firsts, append=batch.num_tokens)
+
+
+class Round(NamedTuple):
+    """The KV heads of a chunk that prefill attends to in one launch."""
+
+    first_head: int
+    num_heads: int
+    merges_at: int
+
+
+def max_round_size(rows: int, kv_heads: int) -> int:
+    """The most tokens times KV heads in a round. No chunk has more tokens."""
+    return min(MAX_CHUNK_TOKENS, round_up(rows, TOKEN_GRAIN) * kv_heads)
+
+
+def max_rounds_table(rows: int, kv_heads: int) -> int:
+    return -(-rows // TOKEN_GRAIN) * (CHUNK_FIELDS + TOKEN_GRAIN * kv_heads * MERGE_FIELDS)
+
+
+def plan_rounds(
+    plan: Plan, scoring: Scoring, round_size: int
+) -> tuple[Ints, list[tuple[Chunk, int, list[Round]]]]:
+    """Prefill's table of each chunk's fields and merges; and each chunk, its place there and its rounds."""
+    kv_heads, heads = scoring.kv_heads, np.arange(scoring.kv_heads)[:, None]
+    tables: list[Ints] = []
+    chunks, chunk_at = [], 0
+    for chunk in plan.chunks:
+        tokens = slice(chunk.first_token, chunk.first_token + chunk.num_tokens)
+        rows, num_picks, step = plan.rows[tokens], plan.num_picks[tokens], round_size // chunk.num_tokens
+        merges = np.empty((kv_heads, len(rows), MERGE_FIELDS), np.int32)
+        merges[..., 0] = rows * kv_heads + heads
+        merges[..., 1] = (heads % step * len(rows) + np.arange(len(rows))) * scoring.top_blocks
+        merges[..., 2] = num_picks
+        tables += [np.array([rows[0], num_picks.sum(), 0, 0], np.int32), merges.ravel()]
+        rounds = [
+            Round(head, min(step, kv_heads - head), chunk_at + CHUNK_FIELDS + head * merges[0].size)
+            for head in range(0, kv_heads, step)
+        ]
+        chunks.append((chunk, chunk_at, rounds))
+        chunk_at += CHUNK_FIELDS + merges.size
+    return np.concatenate(tables), chunks

@@ -5,37 +5,25 @@ Every pick leaves a part in memory, and that traffic is the main cost. The scrat
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
 
-import numpy as np
 import torch
 
 from fmha_serve.backends.library import Kernel
-from fmha_serve.backends.msa import tiling
+from fmha_serve.backends.msa import BLOCK_SIZE, tiling
 from fmha_serve.backends.msa.kernels.by_block import attend_by_block
 from fmha_serve.backends.msa.kernels.by_block_hopper import attend_by_block_on_hopper
-from fmha_serve.backends.msa import plan as planning
 from fmha_serve.backends.msa.picker import BlockPicker
-from fmha_serve.backends.msa.plan import TOKEN_GRAIN, Chunk, round_up
+from fmha_serve.backends.msa.plan import max_round_size, max_rounds_table, plan_rounds
 from fmha_serve.backends.msa.query import SparseQuery
 from fmha_serve.backends.native.kernels.merge import merge_parts
 from fmha_serve.backends.native.kernels.steps import Geometry, Results
-from fmha_serve.backends.native.launcher import unpacked_scale
+from fmha_serve.backends.native.launcher import NativeKernel, unpacked_scale
 from fmha_serve.backends.native.launches import constants_of, for_cache
-from fmha_serve.backends.native.plan import MERGE_FIELDS
-from fmha_serve.core.batch import Batch, BatchLimits, Ints
-from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
+from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.tensors import TORCH_DTYPES, upload
 from fmha_serve.kvcache.pools import LayerPages
-
-CHUNK_FIELDS = 4
-"""Its first row, its picks for each head, and padding that keeps the merges after it aligned."""
-
-
-class _Round(NamedTuple):
-    first_head: int
-    num_heads: int
-    merges_at: int
 
 
 class SparsePrefillKernel(Kernel):
@@ -43,59 +31,38 @@ class SparsePrefillKernel(Kernel):
         layer, device = case.layer, case.device.torch_name
         assert layer.sparsity
         self._layer, self._top = layer, layer.sparsity.top_blocks
-        max_tokens = round_up(limits.max_rows(case), TOKEN_GRAIN)
-        self._round_size = min(planning.MAX_CHUNK_TOKENS, max_tokens * layer.num_kv_heads)
+        self._dense = NativeKernel(case, replace(limits, max_seq_len=self._top * BLOCK_SIZE))
+
+        kv_heads, dim, dtype = layer.num_kv_heads, layer.head_dim, TORCH_DTYPES[layer.dtype]
+        self._round_size = max_round_size(limits.max_rows(case), kv_heads)
         part_rows = self._round_size * self._top * layer.group_size
-        dtype = TORCH_DTYPES[layer.dtype]
-        # The scores are spent before the first part is written.
-        self._picker = BlockPicker(case, limits, part_rows * layer.head_dim * dtype.itemsize)
+        # The scores are spent before the first part is written, so they share their memory.
+        self._picker = BlockPicker(case, limits, part_rows * dim * dtype.itemsize)
         self._part_outs = self._picker.scratch.view(dtype)
         # A part is already divided by its sum, so its total stays 1.
         self._part_stats = torch.ones(part_rows * 2, dtype=torch.float32, device=device)
-        max_picks = min(planning.MAX_CHUNK_TOKENS, max_tokens) * layer.num_kv_heads * self._top
-        self._picks = torch.empty(max_picks, dtype=torch.int32, device=device)
-        table_size = max_tokens * layer.num_kv_heads * MERGE_FIELDS + max_tokens // TOKEN_GRAIN * CHUNK_FIELDS
+        self._picks = torch.empty(self._round_size * kv_heads * self._top, dtype=torch.int32, device=device)
+        table_size = max_rounds_table(limits.max_rows(case), kv_heads)
         self._table = torch.empty(table_size, dtype=torch.int32, device=device)
 
-        shape, dim = tiling.attend_shape(case), layer.head_dim
-        geometry = Geometry(layer.num_kv_heads, layer.group_size, dim, BLOCK_DIM=dim, PAGE=case.page_size)
+        shape = tiling.attend_shape(case)
+        geometry = Geometry(kv_heads, layer.group_size, dim, BLOCK_DIM=dim, PAGE=BLOCK_SIZE, PICKS=self._top)
         geometry = for_cache(geometry, case.kv_dtype, case.device)
-        self._attend = attend_by_block_on_hopper if shape.stages == 0 else attend_by_block
+        self._attend = attend_by_block_on_hopper if shape.is_hopper else attend_by_block
         self._programs = torch.cuda.get_device_properties().multi_processor_count * shape.programs_per_sm
-        self._attend_options = constants_of(geometry._replace(PICKS=self._top, OVERLAPPED=False)) | {
-            "ROWS": shape.rows,
-            "num_stages": shape.stages,
-            "num_warps": shape.warps,
-        } | shape.extra
+        self._attend_options = constants_of(geometry._replace(OVERLAPPED=False)) | shape.options
         # To the merge, each KV head of a token is a token.
-        group_only = Geometry(1, layer.group_size, layer.head_dim, OVERLAPPED=geometry.OVERLAPPED)
-        self._merge_options = constants_of(group_only) | {
-            "PARTS": tiling.MERGE.parts,
-            "HEADS": tiling.MERGE.heads,
-            "DIMS": tiling.MERGE.dims,
-        }
+        self._merge_options = constants_of(Geometry(1, layer.group_size, dim, OVERLAPPED=geometry.OVERLAPPED))
+        self._merge_options |= {name.upper(): size for name, size in tiling.MERGE._asdict().items()}
 
     def plan(self, batch: Batch) -> None:
-        plan, kv_heads = self._picker.plan(batch), self._layer.num_kv_heads
-        self._chunks: list[tuple[Chunk, int, list[_Round]]] = []
-        tables: list[Ints] = []
-        chunk_at = 0
-        for chunk in plan.chunks:
-            tokens = slice(chunk.first_token, chunk.first_token + chunk.num_tokens)
-            rows, num_picks = plan.rows[tokens], plan.num_picks[tokens]
-            heads, step = np.arange(kv_heads)[:, None], self._round_size // len(rows)
-            merges = np.empty((kv_heads, len(rows), MERGE_FIELDS), np.int32)
-            merges[..., 0] = rows * kv_heads + heads
-            merges[..., 1] = (heads % step * len(rows) + np.arange(len(rows))) * self._top
-            merges[..., 2] = num_picks
-            tables += [np.array([rows[0], num_picks.sum(), 0, 0], np.int32), merges.ravel()]
-            rounds = [
-                _Round(head, min(step, kv_heads - head), chunk_at + CHUNK_FIELDS + head * merges[0].size)
-                for head in range(0, kv_heads, step)
-            ]
-            self._chunks.append((chunk, chunk_at, rounds))
-            chunk_at += CHUNK_FIELDS + merges.size
-        upload(np.concatenate(tables), self._table)
+        # Where every token takes all of its blocks, plain attention gives the same in a third of the time.
+        self._is_dense = not batch.graphed and batch.kv_lens.max() <= self._top * BLOCK_SIZE
+        if self._is_dense:
+            self._dense.plan(batch)
+            return
+        table, self._chunks = plan_rounds(self._picker.plan(batch), self._picker.scoring, self._round_size)
+        upload(table, self._table)
 
     def run(
         self,
@@ -105,6 +72,9 @@ class SparsePrefillKernel(Kernel):
         sinks: torch.Tensor | None = None,
         stats: torch.Tensor | None = None,
     ) -> None:
+        if self._is_dense:
+            self._dense.run(query.heads, pages, out)
+            return
         layer = self._layer
         results = Results(out, None, None, self._part_outs, self._part_stats)
         tensors = query.heads, pages.keys.as_pointers, pages.values.as_pointers, results
@@ -116,5 +86,13 @@ class SparsePrefillKernel(Kernel):
             for first_head, num_heads, merges_at in rounds:
                 where = self._table, chunk_at, chunk.num_tokens, first_head, num_heads
                 self._attend[(self._programs,)](*tensors, *picks, *where, *numbers, **self._attend_options)
-                grid = num_heads * chunk.num_tokens, -(-layer.group_size // tiling.MERGE.heads), layer.head_dim // tiling.MERGE.dims
+                grid = num_heads * chunk.num_tokens, -(-layer.group_size // tiling.MERGE.heads)
                 merge_parts[grid](results, self._table[merges_at:], **self._merge_options)
+
+    def load(
+        self, query: SparseQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None
+    ) -> None:
+        self._dense.load(query.heads, pages, out, None)
+        # A graphed batch is never dense. Its one token reads the null page.
+        self.plan(Batch.of(Phase.PREFILL, BLOCK_SIZE, [1], [1], [[NULL_PAGE]], pad_to=1))
+        self.run(query, pages, out)

@@ -39,7 +39,9 @@ class SparseProbe(Probe):
 
     def _reference(self, pages: LayerPages, request: int) -> torch.Tensor:
         batch, layer, sparsity, device = self.batch, self._layer, self._sparsity, self._random.device
-        page_ids = torch.from_numpy(batch.page_ids[slice(*batch.page_starts[request : request + 2])]).to(device)
+        page_ids = torch.from_numpy(batch.page_ids[slice(*batch.page_starts[request : request + 2])]).to(
+            device
+        )
         keys, values, index_keys = (
             side.read(page_ids, torch.float32) * side.scale
             for side in (pages.keys, pages.values, index_pages(pages).keys)

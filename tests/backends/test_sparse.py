@@ -22,6 +22,7 @@ SDPA = Platform("sdpa", DEVICE)
 KERNELS = Platform(MSA, DEVICE)
 if not DEVICE.is_gpu:
     KERNELS = Platform(MSA, gpu_on_cpu(90), interpret_kernels, dtype=Dtype.FP16)
+PORTABLE = replace(KERNELS, device=replace(KERNELS.device, sm=80))
 both_libraries = pytest.mark.parametrize("platform", [SDPA, KERNELS], ids=["sdpa", "msa"])
 FORMATS = [(Dtype.BF16, None), (Dtype.FP8, Dtype.FP8), (Dtype.NVFP4, Dtype.FP8), (Dtype.FP8_NVFP4, None)]
 
@@ -44,6 +45,20 @@ def test_a_mixed_step_matches_the_reference(deploy, platform, kv_dtype, index_dt
     layer.step({PREFILL: prompts, DECODE: [(layer.cached(1000), 1), (layer.cached(5), 1)]})
 
 
+@pytest.mark.parametrize(("kv_dtype", "index_dtype"), [FORMATS[0], FORMATS[2]])
+def test_the_kernels_for_other_architectures_match_the_reference(deploy, kv_dtype, index_dtype):
+    spec, cached, new = (M3, 3000, 500) if DEVICE.is_gpu else (SMALL, 895, 2)
+    layer = deploy(PORTABLE, with_rule(spec, index_dtype=index_dtype), kv_dtype)
+    layer.step({PREFILL: [(layer.cached(cached), new)]})
+
+
+def test_prompts_that_leave_no_block_out_need_no_selection(deploy, monkeypatch):
+    layer = deploy()
+    layer.step({PREFILL: [(layer.cached(383), 2)]})
+    monkeypatch.delattr(picker.BlockPicker, "pick")
+    layer.step({PREFILL: [(layer.cached(382), 2), (Request(), 3)]})
+
+
 @both_libraries
 def test_each_draft_token_picks_for_itself(deploy, platform):
     layer = deploy(platform)
@@ -58,7 +73,7 @@ def test_initial_and_local_blocks_are_always_picked(deploy, platform):
 
 @both_libraries
 def test_the_lower_of_equal_blocks_wins(deploy, platform, monkeypatch):
-    monkeypatch.setattr(tiling, "select_shape", lambda case: tiling.SelectShape(16, 1))
+    monkeypatch.setattr(tiling, "select_piece", lambda case: 16)
     layer = deploy(platform, capacity=6000)
     # Blocks repeat, in every piece of the scores, so the best one always has equals.
     pattern = layer.index_keys(5 * 128)
@@ -96,6 +111,7 @@ def test_prefill_gives_the_same_bits_however_it_is_chunked(deploy):
     assert torch.equal(torch.cat(chunks), read(whole, slice(None)))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_nan_queries_harm_no_other_request(deploy):
     layer = deploy()
     prefix = layer.cached(640)

@@ -1,24 +1,33 @@
-"""Attention over runs of picks (see `runs.py`) on SM90. It is bound by the memory that its parts take.
+"""Attention over runs of picks (see `runs.py`) on SM90.
 
 Queries go from memory straight into the registers that the tensor cores read, and parts straight back.
 A thread's adjacent channels then stand for scattered ones, so keys and values are put in that order, once
 for each run. The loop has no barrier, and only the page takes shared memory, so three programs fit an SM.
 """
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from fmha_serve.backends.msa.kernels import runs
+from fmha_serve.backends.msa.kernels.whole_page import load_page, unpack_page
 from fmha_serve.backends.native.kernels.renamed import barrier
-from fmha_serve.backends.native.kernels.unpack import halves, interleave, pair_order, unpack_rows
-import triton
+from fmha_serve.backends.native.kernels.unpack import halves, interleave
 
 
 @gluon.constexpr_function
 def _global_layout(width):
     """For 64 rows, each with a warp and lane as in a product, where a lane holds `width` adjacent columns."""
-    registers = [[0, 1 << bit] for bit in range(width.bit_length() - 1)] + [[8, 0], [0, 4 * width], [0, 8 * width]]
+    registers = [[0, 1 << bit] for bit in range(width.bit_length() - 1)] + [
+        [8, 0],
+        [0, 4 * width],
+        [0, 8 * width],
+    ]
     lanes = [[0, width], [0, 2 * width], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, 16 * width])
 
@@ -27,7 +36,7 @@ def _global_layout(width):
 def attend_by_block_on_hopper(
     query, keys, values, results, picks, origins, table, chunk_at, num_tokens, first_head, num_heads,
     pool_pages, query_stride, logit_scale, out_scale,
-    G: gl.constexpr, ROWS: gl.constexpr, HINT: gl.constexpr = "", QHINT: gl.constexpr = "",
+    G: gl.constexpr, ROWS: gl.constexpr,
 ):  # fmt: skip
     STEP: gl.constexpr = ROWS // triton.next_power_of_2(G.GROUP)
     DTYPE: gl.constexpr = query.dtype.element_ty
@@ -36,7 +45,10 @@ def attend_by_block_on_hopper(
     GLOBAL: gl.constexpr = _global_layout(8)
     ROW: gl.constexpr = gl.SliceLayout(1, GLOBAL)
     rows, dims = gl.arange(0, ROWS, ROW), gl.arange(0, G.HEAD_DIM, gl.SliceLayout(0, GLOBAL))[None, :]
-    logit_rows, offsets = gl.arange(0, ROWS, gl.SliceLayout(1, MMA)), gl.arange(0, G.PAGE, gl.SliceLayout(0, MMA))[None, :]
+    logit_rows, offsets = (
+        gl.arange(0, ROWS, gl.SliceLayout(1, MMA)),
+        gl.arange(0, G.PAGE, gl.SliceLayout(0, MMA))[None, :],
+    )
     k = gl.allocate_shared_memory(DTYPE, [G.PAGE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
     v = gl.allocate_shared_memory(DTYPE, [G.PAGE, G.HEAD_DIM], k.layout)
     zeros = gl.zeros([ROWS, G.PAGE], gl.float32, MMA)
@@ -44,11 +56,13 @@ def attend_by_block_on_hopper(
     share = runs.share_of(picks, origins, table + chunk_at, num_tokens, first_head, num_heads, pool_pages)
     first = share.first
     while first < share.end:
-        run = runs.find_run(share, first, gl.arange(0, runs.MAX_RUN, gl.BlockedLayout([2], [32], [4], [0])), G)
+        run = runs.find_run(
+            share, first, gl.arange(0, runs.MAX_RUN, gl.BlockedLayout([2], [32], [4], [0])), G
+        )
         current = runs.load_origins(share, run, first, rows, G)
         upcoming = runs.load_origins(share, run, first + STEP, rows, G)
         _fill(k, keys, run, G.KEY_PAIRS, G)
-        words = _load_queries(query, query_stride, share, run, current, rows, G, QHINT)
+        words = _load_queries(query, query_stride, share, run, current, rows, G)
         _fill(v, values, run, G.VALUE_PAIRS, G)
         fence_async_shared()
         barrier()
@@ -57,16 +71,20 @@ def attend_by_block_on_hopper(
             q = gl.convert_layout(_dealt(interleave(low, high)), LEFT, assert_trivial=True)
             logits = warpgroup_mma(q, k.permute((1, 0)), zeros, use_acc=False, is_async=True)
             logits, q = warpgroup_mma_wait(0, deps=[logits, q])
-            words = _load_queries(query, query_stride, share, run, upcoming, rows, G, QHINT)
+            words = _load_queries(query, query_stride, share, run, upcoming, rows, G)
             later = runs.load_origins(share, run, start + 2 * STEP, rows, G)
 
-            weights, total, peak = runs.softmax(logits, logit_scale, share, run, start, logit_rows, offsets, G)
+            weights, total, peak = runs.softmax(
+                logits, logit_scale, share, run, start, logit_rows, offsets, G
+            )
             weights = gl.convert_layout(weights.to(DTYPE), LEFT, assert_trivial=True)
             acc = warpgroup_mma(weights, v, zeros, use_acc=False, is_async=True)
             factor, log_sums = out_scale / total, gl.convert_layout(peak + gl.log2(total), ROW)
             acc, weights = warpgroup_mma_wait(0, deps=[acc, weights])
-            outputs = gl.convert_layout(_dealt((acc * factor[:, None]).to(DTYPE)), GLOBAL, assert_trivial=True)
-            runs.store_parts(outputs, log_sums, results, share, current, rows, dims, G, HINT)
+            outputs = gl.convert_layout(
+                _dealt((acc * factor[:, None]).to(DTYPE)), GLOBAL, assert_trivial=True
+            )
+            runs.store_parts(outputs, log_sums, results, share, current, rows, dims, G)
             current, upcoming = upcoming, later
         barrier()
         first = run.end
@@ -74,32 +92,21 @@ def attend_by_block_on_hopper(
 
 @gluon.jit
 def _dealt(tile):
-    """Deals each lane's 8 adjacent channels of 32 to places 2c and 2c + 1 of every 8, or gathers them back."""
+    """Deals each lane's 8 adjacent channels to places 2c and 2c + 1 of every 8, or gathers them back."""
     return tile.reshape(tile.numel // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(tile.shape)
 
 
 @gluon.jit
-def _load_queries(query, query_stride, share, run, origins, rows, G: gl.constexpr, QHINT: gl.constexpr):
+def _load_queries(query, query_stride, share, run, origins, rows, G: gl.constexpr):
     """As pairs, which go round the loop without being split."""
     WORDS: gl.constexpr = _global_layout(4)
     origins = gl.convert_layout(origins, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
     rows = gl.arange(0, rows.shape[0], gl.SliceLayout(1, WORDS))[:, None]
     heads = runs.find_queries(query, query_stride, share, run, origins, rows, G).to(gl.pointer_type(gl.int32))
-    return gl.load(heads + gl.arange(0, G.HEAD_DIM // 2, gl.SliceLayout(0, WORDS))[None, :], origins >= 0, eviction_policy=QHINT)
+    return gl.load(heads + gl.arange(0, G.HEAD_DIM // 2, gl.SliceLayout(0, WORDS))[None, :], origins >= 0)
 
 
 @gluon.jit
 def _fill(buffer, side, run, PAIRS: gl.constexpr, G: gl.constexpr):
-    """A thread takes eight channels at a time."""
-    WIDTH: gl.constexpr = 4 // PAIRS
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, WIDTH], [8, 4], [4, 1], [1, 0])
-    offsets = gl.arange(0, G.PAGE, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = gl.arange(0, 16 * WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    valid = offsets <= run.last_key
-    first = side[0].to(gl.pointer_type(gl.int32)) + run.cache_row * (16 * WIDTH)
-    words = gl.load(first + (offsets * (16 * WIDTH) + columns), valid, other=0)
-    scales = words  # only NVFP4 has any
-    if PAIRS == 4:
-        scales = gl.load(side[1] + run.cache_row * 8 + (offsets * 8 + columns // 2), valid, other=0)
-    tile = unpack_rows(words, scales, buffer.dtype if PAIRS == 1 else gl.float16, PAIRS, G.HAS_FP8)
-    buffer.store(_dealt(pair_order(tile, PAIRS, True).to(buffer.dtype)))
+    page = load_page(side, run.cache_row, run.last_key, PAIRS, 4, G)
+    buffer.store(_dealt(unpack_page(page, buffer.dtype, PAIRS, G)))

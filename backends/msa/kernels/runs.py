@@ -65,7 +65,7 @@ def load_origins(share, run, start, rows, G: tl.constexpr):
     """For each row of the tile whose first pick is `start`. Padding gets -1."""
     at = start + rows // triton.next_power_of_2(G.GROUP)
     real = (at < run.end) & (_member(rows, G) < G.GROUP)
-    low_words = share.origins.to(tl.pointer_type(tl.int32))
+    low_words = share.origins.to(tl.pointer_type(tl.int32))  # torch sorts with 64-bit indices
     return tl.load(low_words + 2 * at, real, other=-1)
 
 
@@ -87,10 +87,11 @@ def softmax(logits, logit_scale, share, run, start, rows, offsets, G: tl.constex
 
 
 @triton.jit
-def store_parts(outputs, log_sums, results, share, origins, rows, dims, G: tl.constexpr, HINT: tl.constexpr):
+def store_parts(outputs, log_sums, results, share, origins, rows, dims, G: tl.constexpr):
     part_rows = (origins - share.first_head * share.num_tokens * G.PICKS) * G.GROUP + _member(rows, G)
     places = results.part_outs + (part_rows[:, None] * G.HEAD_DIM + dims)
-    tl.store(places, outputs, origins[:, None] >= 0, cache_modifier=HINT)
+    # Streamed, so that they do not push the queries out of L2.
+    tl.store(places, outputs, origins[:, None] >= 0, cache_modifier=".cs")
     tl.store(results.part_stats + part_rows * 2, log_sums, origins >= 0)
 
 

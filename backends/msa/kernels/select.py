@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 
 from fmha_serve.backends.msa import MAX_TOP_BLOCKS
-from fmha_serve.backends.msa.plan import TOKEN_FIELDS
+from fmha_serve.backends.msa.plan import BLOCK_GRAIN, TOKEN_FIELDS
 from fmha_serve.core import overlap
 
 _TOKEN_FIELDS, _PLACES = tl.constexpr(TOKEN_FIELDS), tl.constexpr(MAX_TOP_BLOCKS)
+_GRAIN = tl.constexpr(BLOCK_GRAIN)
 _LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
@@ -35,6 +36,7 @@ def select_blocks(
 
     FOR_SORTING, it is [head, token of the chunk, place] instead, and a pick is one number that sorts by
     head, then page, then the last visible key of that page. Unused places sort after all others.
+    The number fits 31 bits until one layer's pages take 350 GB.
     """
     overlap.let_next_kernel_start(G.OVERLAPPED)
     token, head = tl.program_id(0), tl.program_id(1)
@@ -66,7 +68,7 @@ def _best_blocks(scores, own, R: tl.constexpr, PIECE: tl.constexpr):
         for start in range(0, own, PIECE):
             blocks = start + tl.arange(0, PIECE)
             # Whole vectors are loaded. Their ends may be stale, but lie within the row.
-            ranks = _as_rank(tl.load(scores + blocks, blocks < tl.cdiv(own, 16) * 16))
+            ranks = _as_rank(tl.load(scores + blocks, blocks < tl.cdiv(own, _GRAIN) * _GRAIN))
             ranks = tl.where((blocks < R.INITIAL) | (blocks > own - R.LOCAL), HIGHEST, ranks)
             ranks = tl.where(blocks < own, ranks, _LOWEST)
             best, worst = tl.max(ranks), tl.min(kept_ranks)
