@@ -87,7 +87,10 @@ def score_width(num_keys: int) -> int:
 def plan_scoring(batch: Batch, scoring: Scoring) -> Plan:
     num_rows, first_row = batch.padded_step or (0, 0)
     num_tokens = round_up(max(batch.num_tokens, min(num_rows, scoring.max_tokens)), TOKEN_GRAIN)
-    width = score_width(scoring.max_seq_len if batch.graphed else int(batch.kv_lens.max()))
+    # Drafts may reach past the longest sequence, but only into a block that is their own and has no score.
+    width = score_width(
+        scoring.max_seq_len if batch.graphed else min(int(batch.kv_lens.max()), scoring.max_seq_len)
+    )
     num_chunks = -(-num_tokens // scoring.chunk_tokens(width))
     chunk_tokens = round_up(-(-num_tokens // num_chunks), TOKEN_GRAIN)
     bounds = np.minimum(np.arange(num_chunks + 1) * chunk_tokens, num_tokens)

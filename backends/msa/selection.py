@@ -21,5 +21,5 @@ def select_blocks(
     blocks = torch.arange(scores.shape[-1], device=device)
     distance = (positions // size)[:, None, None] - blocks
     is_forced = (distance >= 0) & ((distance < sparsity.local_blocks) | (blocks < sparsity.initial_blocks))
-    order = scores.masked_fill_(is_forced, torch.inf).argsort(dim=-1, descending=True, stable=True)
-    return order[..., : sparsity.top_blocks]
+    scores.masked_fill_(is_forced, torch.inf)
+    return torch.argsort(scores, dim=-1, descending=True, stable=True)[..., : sparsity.top_blocks]

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from fmha_serve.backends.msa import MsaDecode, MsaPrefill, SparseSdpa, picker, plan, tiling
-from fmha_serve.core.batch import Batch
+from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import describe_gpu, detect_device
+from tests.backends import deployed
 from tests.backends.deployed import Request
 from tests.backends.platforms import Platform, gpu_on_cpu, interpret_kernels
 from tests.backends.sparse_layer import SparseLayer, with_rule
@@ -29,11 +30,11 @@ FORMATS = [(Dtype.BF16, None), (Dtype.FP8, Dtype.FP8), (Dtype.NVFP4, Dtype.FP8),
 
 @pytest.fixture
 def deploy(monkeypatch):
-    def deployed(platform=KERNELS, layer=SMALL, kv_dtype=Dtype.BF16, capacity=4096):
+    def make(platform=KERNELS, layer=SMALL, kv_dtype=Dtype.BF16, capacity=4096):
         platform.prepare(monkeypatch)
         return SparseLayer(platform, layer, kv_dtype, capacity)
 
-    return deployed
+    return make
 
 
 @both_libraries
@@ -175,6 +176,19 @@ def test_a_graph_replays_other_lengths_as_an_eager_step_runs_them(deploy, padded
         real = sum(new for each in rows.values() for _, new in each)
         assert torch.equal(out[:real], eager[:real])
         layer.check(rows, query, out)
+
+
+@pytest.mark.gpu
+def test_a_million_tokens_are_served_from_bounded_scratch(deploy, monkeypatch):
+    monkeypatch.setattr(deployed, "LIMITS", BatchLimits(256, 16384, 1 << 20))
+    before = torch.cuda.memory_allocated()
+    one_rank = with_rule(replace(M3, num_heads=8, num_kv_heads=1), index_dtype=Dtype.FP8)
+    layer = deploy(layer=one_rank, kv_dtype=Dtype.FP8, capacity=1 << 20)
+    sides = layer.pages.keys, layer.pages.values, layer.pages.index_keys
+    assert torch.cuda.memory_allocated() - before - sum(side.data.nbytes for side in sides) < 320 << 20
+    request = layer.cached((1 << 20) - 105)
+    for phase, new in ((PREFILL, 100), (VERIFY, 4), (DECODE, 1)):
+        layer.step({phase: [(request, new)]})
 
 
 @pytest.mark.gpu

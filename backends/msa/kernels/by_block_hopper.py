@@ -23,11 +23,8 @@ from fmha_serve.backends.native.kernels.unpack import halves, interleave
 @gluon.constexpr_function
 def _global_layout(width):
     """For 64 rows, each with a warp and lane as in a product, where a lane holds `width` adjacent columns."""
-    registers = [[0, 1 << bit] for bit in range(width.bit_length() - 1)] + [
-        [8, 0],
-        [0, 4 * width],
-        [0, 8 * width],
-    ]
+    adjacent = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    registers = [*adjacent, [8, 0], [0, 4 * width], [0, 8 * width]]
     lanes = [[0, width], [0, 2 * width], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, 16 * width])
 
@@ -45,10 +42,9 @@ def attend_by_block_on_hopper(
     GLOBAL: gl.constexpr = _global_layout(8)
     ROW: gl.constexpr = gl.SliceLayout(1, GLOBAL)
     rows, dims = gl.arange(0, ROWS, ROW), gl.arange(0, G.HEAD_DIM, gl.SliceLayout(0, GLOBAL))[None, :]
-    logit_rows, offsets = (
-        gl.arange(0, ROWS, gl.SliceLayout(1, MMA)),
-        gl.arange(0, G.PAGE, gl.SliceLayout(0, MMA))[None, :],
-    )
+    mma_rows = gl.arange(0, ROWS, gl.SliceLayout(1, MMA))
+    offsets = gl.arange(0, G.PAGE, gl.SliceLayout(0, MMA))[None, :]
+    ahead = gl.arange(0, runs.MAX_RUN, gl.BlockedLayout([2], [32], [4], [0]))
     k = gl.allocate_shared_memory(DTYPE, [G.PAGE, G.HEAD_DIM], gl.NVMMASharedLayout(128, 16, rank=2))
     v = gl.allocate_shared_memory(DTYPE, [G.PAGE, G.HEAD_DIM], k.layout)
     zeros = gl.zeros([ROWS, G.PAGE], gl.float32, MMA)
@@ -56,9 +52,7 @@ def attend_by_block_on_hopper(
     share = runs.share_of(picks, origins, table + chunk_at, num_tokens, first_head, num_heads, pool_pages)
     first = share.first
     while first < share.end:
-        run = runs.find_run(
-            share, first, gl.arange(0, runs.MAX_RUN, gl.BlockedLayout([2], [32], [4], [0])), G
-        )
+        run = runs.find_run(share, first, ahead, G)
         current = runs.load_origins(share, run, first, rows, G)
         upcoming = runs.load_origins(share, run, first + STEP, rows, G)
         _fill(k, keys, run, G.KEY_PAIRS, G)
@@ -74,9 +68,7 @@ def attend_by_block_on_hopper(
             words = _load_queries(query, query_stride, share, run, upcoming, rows, G)
             later = runs.load_origins(share, run, start + 2 * STEP, rows, G)
 
-            weights, total, peak = runs.softmax(
-                logits, logit_scale, share, run, start, logit_rows, offsets, G
-            )
+            weights, total, peak = runs.softmax(logits, logit_scale, share, run, start, mma_rows, offsets, G)
             weights = gl.convert_layout(weights.to(DTYPE), LEFT, assert_trivial=True)
             acc = warpgroup_mma(weights, v, zeros, use_acc=False, is_async=True)
             factor, log_sums = out_scale / total, gl.convert_layout(peak + gl.log2(total), ROW)

@@ -8,7 +8,7 @@ from fmha_serve.backends.native.kernels.unpack import pair_order, unpack_rows
 
 @gluon.jit
 def load_page(side, cache_row, last_key, PAIRS: gl.constexpr, LANES: gl.constexpr, G: gl.constexpr):
-    """Its words and their block scales, with zeros after `last_key`. LANES lanes share a key, 8 channels each."""
+    """Its words and block scales, with zeros after `last_key`. LANES lanes share a key, by eights."""
     WORDS: gl.constexpr = G.HEAD_DIM // (2 * PAIRS)
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 4 // PAIRS], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
