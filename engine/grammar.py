@@ -26,8 +26,8 @@ from fmha_serve.engine.text import has_vocabulary, load_codec, tokenizer_folder
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_LENGTH = 4 * MAX_GRAMMAR_LENGTH
 
-GUIDES_PER_COMPILATION = 2
-MAX_COMPILATIONS = 32
+GUIDES_PER_COMPILATION = 4
+MAX_COMPILATIONS = 16
 """Of one grammar. Copies of a matcher share its lexer and take turns at it, so only matchers that were
 compiled apart can work on several cores."""
 
