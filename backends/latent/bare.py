@@ -60,8 +60,8 @@ def cudnn_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[
                 scaled_dot_product_attention(query, keys[:, :, :cached], values[:, :, :cached])
             return scaled_dot_product_attention(query, new_keys, new_values, is_causal=True)
 
-    one_head = (each[:1, :1].float() for each in (query, new_keys, new_values))
-    expected = scaled_dot_product_attention(*one_head, is_causal=True)
+    q, k, v = (each[:1, :1].float() for each in (query, new_keys, new_values))
+    expected = scaled_dot_product_attention(q, k, v, is_causal=True)
     return call, float((call()[:1, :1] - expected).norm() / expected.norm())
 
 

@@ -1,6 +1,7 @@
 """Launches the kernels of `native` for absorbed attention."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -27,10 +28,16 @@ class NativeAbsorbed(AbsorbedAttention):
         self._case = case
         # To the planner, each block of a request's rows is a KV head.
         blocks = -(-layer.num_heads * case.query_len // tiling.rows)
-        division = divide(tiling, case.query_len, blocks, abreast=True)
+        division = replace(divide(tiling, case.query_len, blocks, abreast=True), one_segment_each=True)
         latent_dim, rotary_dim = cached_sizes(layer)
         geometry = Geometry(
-            1, layer.num_heads, latent_dim, EXTRA_DIM=rotary_dim, HEADS_ABREAST=blocks, PAGE=case.page_size
+            1,
+            layer.num_heads,
+            latent_dim,
+            EXTRA_DIM=rotary_dim,
+            HEADS_ABREAST=blocks,
+            PAGE=case.page_size,
+            MEAN_PARTS=True,
         )
         geometry = for_cache(geometry, case.kv_dtype, case.device)
         self._pass = Pass(KERNELS[tiling.kernel], tiling, division, geometry)

@@ -3,16 +3,21 @@
 from dataclasses import replace
 
 from fmha_serve.backends.latent.library import expanded_sizes
-from fmha_serve.backends.native.tiling import KernelKind, Tiling, choose_tiling, next_power_of_2
+from fmha_serve.backends.native.tiling import KernelKind, Tiling, choose_tiling
 from fmha_serve.core.case import AttentionCase, LayerSpec
+
+ROOMY_SMS = (90, 100, 103, 107)
+"""Their programs may have 227 KiB of shared memory."""
 
 
 def absorbed_tiling(case: AttentionCase) -> Tiling:
     rows = case.layer.num_heads * case.query_len
     if case.device.sm == 90 and rows > 16:
-        return Tiling(KernelKind.HOPPER, 64, 64, 2, 4, 1, 168, 64, 2, 4)
-    tile = 32 if case.kv_dtype.is_quantized else 16  # 18 KiB
-    return Tiling(KernelKind.FEW_ROWS, min(16, max(8, next_power_of_2(rows))), tile, 3, 4, 2, 255, tile, 4, 8)
+        return Tiling(KernelKind.HOPPER, 64, 64, 1, 4, 1, 168, 64, 2, 4)
+    rows, tile = 8 if rows <= 8 else 16, 64 if case.kv_dtype.is_quantized else 32  # 36 KiB
+    if case.device.sm in ROOMY_SMS:  # one program for each SM has the fewest parts to merge
+        return Tiling(KernelKind.FEW_ROWS, rows, tile, 3, 4, 1, 255, tile, 2, 4)
+    return Tiling(KernelKind.FEW_ROWS, rows, tile // 2, 3, 4, 2, 255, tile // 2, 4, 8)
 
 
 def dense_tiling(case: AttentionCase) -> Tiling:

@@ -13,6 +13,7 @@ from fmha_serve.backends.native.plan import Launch
 from fmha_serve.backends.native.schedule import Division
 from fmha_serve.backends.native.tiling import (
     MERGE_TILINGS,
+    WIDE_MERGE_TILINGS,
     MergeTiling,
     Tiling,
     choose_merge,
@@ -98,21 +99,26 @@ class Parts:
     def __init__(self, num_parts: int, geometry: Geometry, device: str) -> None:
         self._heads, self._dim = geometry.KV_HEADS * geometry.GROUP, geometry.HEAD_DIM
         rows = max(1, num_parts) * self._heads
-        self._outs = torch.empty(rows * self._dim, dtype=torch.float32, device=device)
+        dtype = torch.float16 if geometry.MEAN_PARTS else torch.float32
+        self._outs = torch.empty(rows * self._dim, dtype=dtype, device=device)
         self._stats = torch.empty(rows * 2, dtype=torch.float32, device=device)
         # The merge needs only the output's shape, so that all phases and KV dtypes share its kernels.
-        self._constants = constants_of(Geometry(1, self._heads, self._dim, OVERLAPPED=geometry.OVERLAPPED))
+        shape = Geometry(
+            1, self._heads, self._dim, MEAN_PARTS=geometry.MEAN_PARTS, OVERLAPPED=geometry.OVERLAPPED
+        )
+        self._constants = constants_of(shape)
+        self._tilings = WIDE_MERGE_TILINGS if self._dim > 256 else MERGE_TILINGS
 
     def results(self, out: torch.Tensor, sinks: torch.Tensor | None, stats: torch.Tensor | None) -> Results:
         return Results(out, sinks, stats, self._outs, self._stats)
 
     def merge(self, results: Results, plan: torch.Tensor, num_merges: int, likely_parts: int) -> None:
         if num_merges:
-            self._launch(results, plan, num_merges, choose_merge(likely_parts))
+            self._launch(results, plan, num_merges, choose_merge(likely_parts, self._tilings))
 
     def load(self, results: Results, plan: torch.Tensor) -> None:
         """Builds the merge in each of its shapes."""
-        for tiling in MERGE_TILINGS:
+        for tiling in self._tilings:
             self._launch(results, plan, 0, tiling)
 
     def _launch(self, results: Results, plan: torch.Tensor, num_merges: int, tiling: MergeTiling) -> None:

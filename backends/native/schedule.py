@@ -40,6 +40,9 @@ class Division:
     heads_in_bands: bool = False
     """Work on a few KV heads at a time. With many, no two programs would otherwise read the same keys."""
 
+    one_segment_each: bool = False
+    """Give no program a second segment, if that makes no share longer by more than a segment's cost."""
+
     @property
     def programs_per_list(self) -> int:
         return self.kv_heads if self.heads_abreast else 1
@@ -111,6 +114,9 @@ def _cut_evenly(num_grains: Ints, division: Division) -> Schedule:
     block_starts = starts_of(num_grains + division.segment_cost)
     work = int(block_starts[-1])
     num_lists = max(1, min(division.resident_programs // division.kv_heads, work // division.min_grains))
+    longest = work // num_lists + division.segment_cost
+    if division.one_segment_each and (apart := _cut_apart(num_grains, num_lists, longest)):
+        return apart
     cuts = np.arange(num_lists) * work // num_lists
     edges = np.union1d(cuts, block_starts)
     blocks = np.searchsorted(block_starts, edges[:-1], side="right") - 1
@@ -120,6 +126,22 @@ def _cut_evenly(num_grains: Ints, division: Division) -> Schedule:
     kept = np.stack((blocks, firsts, ends, lists))[:, ends > firsts].astype(np.int32)
     counts = np.bincount(kept[0], minlength=len(num_grains)).astype(np.int32)
     return Schedule(kept[0], kept[1], kept[2], kept[3], np.zeros_like(kept[0]), spread(counts)[1], counts)
+
+
+def _cut_apart(num_grains: Ints, num_lists: int, longest: int) -> Schedule | None:
+    """Cuts each block into equal segments, one for each list. None if any would exceed `longest` grains."""
+    if len(num_grains) > num_lists:
+        return None
+    shares = np.arange(-(-int(num_grains.sum()) // num_lists), longest + 1)
+    choices = -(-num_grains // shares[:, None])
+    fitting = choices[choices.sum(1) <= num_lists].astype(np.int32)
+    if not len(fitting):
+        return None
+    counts = fitting[0]
+    blocks, pieces = spread(counts)
+    firsts, ends = (edges * num_grains[blocks] // counts[blocks] for edges in (pieces, pieces + 1))
+    lists = np.arange(len(blocks), dtype=np.int32)
+    return Schedule(blocks, firsts, ends, lists, np.zeros_like(blocks), pieces, counts)
 
 
 def _for_each_head(one: Schedule, kv_heads: int) -> Schedule:

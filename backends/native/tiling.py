@@ -1,5 +1,6 @@
 """Picks a kernel and its shape for a case. The rules come from measurements on an H100."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -53,6 +54,15 @@ MERGE_TILINGS = (
 )
 """The more parts a token has, the fewer tokens there are, and the more programs each must be spread over."""
 
+WIDE_MERGE_TILINGS = (
+    MergeTiling(4, 4, 512),
+    MergeTiling(8, 4, 256),
+    MergeTiling(16, 4, 128),
+    MergeTiling(64, 1, 64),
+    MergeTiling(256, 1, 32),
+)
+"""For results as wide as MLA's latents, which would otherwise take several waves of programs."""
+
 
 def next_power_of_2(number: int) -> int:
     return 1 << (number - 1).bit_length()
@@ -102,8 +112,8 @@ def _many_rows(case: AttentionCase, rows: int) -> Tiling:
     return Tiling(KernelKind.MANY_ROWS, max(16, rows), tile, 2, warps, per_sm, None, tile, 2, 4)
 
 
-def choose_merge(likely_parts: int) -> MergeTiling:
-    return next((tiling for tiling in MERGE_TILINGS if likely_parts <= tiling.parts), MERGE_TILINGS[-1])
+def choose_merge(likely_parts: int, tilings: Sequence[MergeTiling] = MERGE_TILINGS) -> MergeTiling:
+    return next((tiling for tiling in tilings if likely_parts <= tiling.parts), tilings[-1])
 
 
 def sharing_rule(case: AttentionCase) -> SharingRule | None:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import torch
 
-NO_DATA = ("griddepcontrol", "bar.", "exit", "prefetch", "cp.async.bulk.prefetch", ".reg")
+NO_DATA = ("griddepcontrol", "bar.", "exit", "prefetch", ".reg")
 
 
 def _lop3(a, b, c, table):

@@ -157,6 +157,20 @@ def test_a_plan_that_is_changed_in_place_equals_a_new_one(cached, growths, shape
         )
 
 
+@settings(max_examples=30)
+@given(st.lists(lengths, min_size=1, max_size=4))
+def test_blocks_that_are_cut_apart_cover_each_key_once(cached):
+    check(
+        batch_of(Phase.DECODE, [(n, 1) for n in cached]), None, replace(DECODE, one_segment_each=True), None
+    )
+
+
+def test_a_few_programs_rest_so_that_none_has_a_second_segment():
+    division = replace(DECODE, one_segment_each=True)
+    plan = plan_batch(batch_of(Phase.DECODE, [(2047, 1)] * 7), None, division, None)
+    assert [len(walked) for walked in segments_of(plan, plan.own, division)] == [1] * 14 * KV_HEADS
+
+
 def test_a_decoding_request_is_planned_anew_once_a_page():
     planner = Planner(None)
     plans = [planner.plan(batch_of(Phase.DECODE, [(n, 1)]), DECODE, None) for n in range(320, 320 + 3 * PAGE)]

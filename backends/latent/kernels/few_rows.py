@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from fmha_serve.backends.latent.kernels.rows import load_bounds, load_queries, own_rows
+from fmha_serve.backends.latent.kernels.rows import load_bounds, load_queries, own_rows, prefetch
 from fmha_serve.backends.native.kernels import paging, steps
 from fmha_serve.backends.native.kernels.few_rows_layouts import quarters_layout, quarters_shared_layout
 from fmha_serve.backends.native.kernels.few_rows_operands import (
@@ -44,6 +44,7 @@ def attend_few_latent_rows(
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     overlap.let_next_kernel_start(G.OVERLAPPED)
     segment = steps.first_segment(plan, G)
+    prefetch(pool, segment, runs, TILE, STAGES - 1, G)
     while segment.num_tokens > 0:
         tiles = (_tiles(STAGES, TILE, G.HEAD_DIM, G), _tiles(STAGES, TILE, G.EXTRA_DIM, G))
         all_weights = gl.allocate_shared_memory(
@@ -94,7 +95,7 @@ def attend_few_latent_rows(
 
         following = steps.next_segment(plan, segment, G)
         async_copy.wait_group(0)
-        _store(acc * out_scale, peak, gl.sum(totals, 1), results, segment, G)
+        _store(acc, peak, gl.sum(totals, 1), out_scale, results, segment, G)
         segment = following
 
 
@@ -138,7 +139,7 @@ def _multiply(cached, right, acc):
 
 
 @gluon.jit
-def _store(acc, peak, total, results, segment, G: gl.constexpr):
+def _store(acc, peak, total, out_scale, results, segment, G: gl.constexpr):
     ROWS: gl.constexpr = acc.shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
     ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
@@ -146,4 +147,5 @@ def _store(acc, peak, total, results, segment, G: gl.constexpr):
     peak, total = gl.convert_layout(peak.reshape(ROWS), ROW), gl.convert_layout(total.reshape(ROWS), ROW)
     rows = own_rows(gl.arange(0, ROWS, ROW), ROWS, G)
     dims = gl.arange(0, G.HEAD_DIM, gl.SliceLayout(0, LAYOUT))[None, :]
-    steps.store_segment(gl.convert_layout(acc, LAYOUT), peak, total, results, segment, rows, dims, G)
+    means = gl.convert_layout(acc, LAYOUT) * steps.reciprocal(total, out_scale)[:, None]
+    steps.store_means(means, peak, total, results, segment, rows, dims, G)

@@ -17,7 +17,8 @@ _MERGE_FIELDS = gl.constexpr(MERGE_FIELDS)
 @gluon.constexpr_function
 def _layout(heads, dims):
     """For [part, head, channel]. Four warps take a head each, or else parts; so do spare lanes."""
-    return gl.BlockedLayout([1, 1, 4], [128 // dims, 1, dims // 4], [4 // heads, heads, 1], [2, 1, 0])
+    lanes = min(32, dims // 4)
+    return gl.BlockedLayout([1, 1, 4], [32 // lanes, 1, lanes], [4 // heads, heads, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -59,6 +60,8 @@ def merge_parts(results, plan, G: gl.constexpr, PARTS: gl.constexpr, HEADS: gl.c
             weights, decay = gl.exp2(peaks - new_peak[None, :]), gl.exp2(peak - new_peak)
             peak = new_peak
             total = total * decay + gl.sum(totals * weights, 0)
+            if G.MEAN_PARTS:
+                weights *= totals
             acc = acc * gl.convert_layout(decay, ROW)[:, None] + gl.sum(outs * weights[:, :, None], 0)
         out_heads = gl.convert_layout(heads, ROW)
         where = (token, out_heads, out_heads < ALL_HEADS)

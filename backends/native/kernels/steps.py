@@ -39,6 +39,7 @@ class Geometry(NamedTuple):
     SOFT_CAP: float = 0.0  # in base 2; 0 for none
     KEY_PAIRS: int = 0  # the cache's formats: see `unpack.py`. Both are quantized, or neither
     VALUE_PAIRS: int = 0
+    MEAN_PARTS: bool = False  # a part is an FP16 weighted mean, which is half the size of an FP32 sum
     SHARED: bool = False  # this is the pass over shared pages, whose rows come from many requests
     HAS_FP8: bool = False  # the device converts FP8
     OVERLAPPED: bool = False  # the kernel is launched before the one ahead of it has ended
@@ -218,6 +219,17 @@ def store_segment(acc, peak, total, results, segment, rows, dims, G: tl.constexp
 
 
 @triton.jit
+def store_means(means, peak, total, results, segment, rows, dims, G: tl.constexpr):
+    """As `store_segment`, with MEAN_PARTS and no sinks."""
+    where = rows_of(segment, rows, G)
+    if segment.part < 0:
+        _store_statistics(peak, total, results, where, G)
+        store_outputs(means.to(tl.float32), results, where, dims, G)
+    else:
+        store_part(means, peak, total, results, segment, rows, dims, G)
+
+
+@triton.jit
 def store_part(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
     _, heads, real = rows_of(segment, rows, G)
     first_parts = tl.load(segment.entries + (segment.first_entry + rows // G.GROUP) * _ENTRY_FIELDS + 1, real)
@@ -230,23 +242,32 @@ def store_part(acc, peak, total, results, segment, rows, dims, G: tl.constexpr):
 
 
 @triton.jit
-def normalise(acc, peak, total, results, where, G: tl.constexpr, scale=1.0):
-    """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics.
+def reciprocal(total, scale=1.0):
+    """What turns a row's sum into its mean. A row that has seen no key stays zero."""
+    return scale / tl.where(total == 0, 1.0, total)
 
-    A row that has seen no key gives zeros.
-    """
-    tokens, heads, real = where
+
+@triton.jit
+def normalise(acc, peak, total, results, where, G: tl.constexpr, scale=1.0):
+    """Ends the softmax: counts the sink, which must happen once for each row, and stores the statistics."""
+    _, heads, real = where
     share = 1.0
     if results.sinks is not None:
         sink = tl.load(results.sinks + heads, real, other=0) * _LOG2_E
         new_peak = tl.maximum(peak, sink)
         share = tl.exp2(peak - new_peak)
         peak, total = new_peak, total * share + tl.exp2(sink - new_peak)
+    _store_statistics(peak, total, results, where, G)
+    return acc * reciprocal(total, scale * share)[:, None]
+
+
+@triton.jit
+def _store_statistics(peak, total, results, where, G: tl.constexpr):
+    tokens, heads, real = where
     if results.stats is not None:
         stats = results.stats + (tokens.to(tl.int64) * (G.KV_HEADS * G.GROUP) + heads) * 2
         tl.store(stats, tl.where(total == 0, -float("inf"), peak / _LOG2_E), real)
         tl.store(stats + 1, total, real)
-    return acc * (scale * share / tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
