@@ -193,6 +193,6 @@ def test_a_million_tokens_are_served_from_bounded_scratch(deploy, monkeypatch):
 
 @pytest.mark.gpu
 def test_pages_beyond_four_gibibytes_are_reached(deploy):
-    layer = deploy(layer=M3, capacity=4_400_000)
+    layer = deploy(layer=M3, capacity=4_220_000)
     layer.free_pages.sort()
     layer.step({PREFILL: [(layer.cached(3000), 40)], DECODE: [(layer.cached(3000), 1)]})
