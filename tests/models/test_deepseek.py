@@ -51,8 +51,11 @@ def test_an_fp8_cache_keeps_latents_whose_gains_are_far_outside_its_range(tmp_pa
 
 def test_mtp_drafts_as_its_plain_statement_does_and_changes_no_output(tmp_path):
     model = build(V3)
-    model.lm_head.weight.data[4:] /= 16  # few tokens are likely, so that drafts are often right
+    # Few tokens are likely, and both models go mostly by the latest, so that drafts are often right.
+    model.lm_head.weight.data[4:] /= 16
+    model.model.embed_tokens.weight.data *= 16
     mtp = Mtp(model, V3)
+    mtp.eh_proj.diagonal().fill_(2)
     publish(model, V3, tmp_path, more=mtp.tensors())
     engine = assert_serves_like(logits_by(model), tmp_path, speculative_config=MTP)
     assert 0 < engine.stats.num_accepted_tokens < engine.stats.num_drafted_tokens
