@@ -38,10 +38,13 @@ def assert_matches(reference, prompts, results, rounded_error=None):
             assert errors.max() < EXACT_ERROR
 
 
-def assert_serves_like(reference, folder, *, pages=4, page_size=16, cache=None, rounded_error=None, **keys):
+def assert_serves_like(
+    reference, folder, *, pages=4, page_size=16, cache=None, rounded_error=None, temperature=0, **keys
+):
     """Through chunked prefill, preemption, prefix reuse and speculation, with prompts of up to `pages` pages.
 
     `keys` are settings. Speculation is by n-grams unless they say otherwise. Gives the engine.
+    A greedy output may repeat one token, and with it one near tie. A `temperature` keeps its errors apart.
     """
     # Both outgrow their pages at about the same time, and the cache has a page for only one of them then.
     prompts = random_prompts(2 * page_size - 10, pages * page_size - 10)
@@ -52,12 +55,12 @@ def assert_serves_like(reference, folder, *, pages=4, page_size=16, cache=None, 
     with pytest.MonkeyPatch.context() as patch:
         admit_until_full(patch)
         engine = start_engine(folder, cache, **keys)
-        results = generate(engine, prompts, greedy(NEW_TOKENS, logprobs=20))
+        results = generate(engine, prompts, greedy(NEW_TOKENS, logprobs=20, temperature=temperature, seed=0))
     assert_matches(reference, prompts, results, rounded_error)
     assert engine.stats.num_preemptions
 
     continued = prompts[1] + results[1].tokens  # on pages that decode and verify steps wrote
-    [result] = generate(engine, [continued], greedy(8, logprobs=20))
+    [result] = generate(engine, [continued], greedy(8, logprobs=20, temperature=temperature, seed=0))
     assert_matches(reference, [continued], [result], rounded_error)
     assert result.last.num_cached_tokens or cache.get("enable_block_reuse") is False
     assert engine.stats.num_verify_steps or not keys["speculative_config"]

@@ -19,7 +19,8 @@ from tests.engine.oracle import (
 )
 from tests.models.expert_models import save_gpt_oss, save_m3, save_qwen3_moe
 
-M3_PAGES = {"pages": 3, "page_size": 128}  # it keeps two blocks, and ends up choosing among three or four
+# It keeps two blocks, and ends up choosing among three or four. Greedy, it would repeat one token.
+M3_RUN = {"pages": 3, "page_size": 128, "temperature": 1}
 MSA = {"algorithm": "minimax_m3", "implementation": "msa"}
 FP8_ERROR = 0.12
 HYBRID_CACHE_ERROR = 0.2
@@ -62,7 +63,7 @@ def test_gpt_oss(tmp_path, format):
 def test_m3(tmp_path, format):
     reference = logits_by(save_m3(tmp_path, format))
     drafting = {"speculative_config": drafting_for_itself(tmp_path)} if format == "nvfp4" else {}
-    engine = assert_serves_like(reference, tmp_path, **M3_PAGES, **drafting)
+    engine = assert_serves_like(reference, tmp_path, **M3_RUN, **drafting)
     assert engine.stats.num_accepted_tokens or not drafting
 
 
@@ -70,7 +71,7 @@ def test_m3(tmp_path, format):
 def test_m3_with_eagle3(m3, tmp_path, shares_cache):
     model, folder = m3
     eagle, speculation = eagle3(model, tmp_path, eagle3_one_model=shares_cache)
-    engine = assert_serves_like(logits_by(model), folder, **M3_PAGES, speculative_config=speculation)
+    engine = assert_serves_like(logits_by(model), folder, **M3_RUN, speculative_config=speculation)
     seen = watch_drafts(engine)
     generate(engine, random_prompts(300), greedy(7))
     agree = [list(draft) == eagle.draft(history, DRAFT_LEN)[0][: len(draft)] for history, draft in seen]
@@ -83,7 +84,7 @@ def test_m3_with_the_hybrid_cache(tmp_path, format):
     engine = assert_serves_like(
         logits_by(model),
         tmp_path / "m3",
-        **M3_PAGES,
+        **M3_RUN,
         cache={"dtype": "nvfp4"},
         rounded_error=HYBRID_CACHE_ERROR,
         sparse_attention_config=MSA | {"indexer_kv_dtype": "fp8"},
