@@ -166,7 +166,7 @@ def probe_time_us(probe: Probe, kernel: Kernel) -> float:
 def time_us(calls: Sequence[Callable[[], object]], *, on_gpu: bool = True) -> float:
     """The time of one call, when the calls take turns."""
     turns = list(calls) * -(-MIN_CALLS // len(calls))
-    wait: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
+    wait: Callable[[], object] = torch.cuda.synchronize if on_gpu else lambda: None
     wait()
     # A slow call takes few turns, which can only favour it.
     turns = turns[: max(1, int(MAX_CAPTURE_S / _host_timer(lambda: (calls[0](), wait()))()))]
