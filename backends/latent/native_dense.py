@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -41,6 +42,7 @@ class NativeDense(DenseAttention):
         geometry = for_cache(geometry, layer.dtype, case.device)
         self._pass = Pass(KERNELS[tiling.kernel], tiling, division, geometry)
         self._parts = Parts(max_parts(division, None, limits.max_tokens), geometry, self._device)
+        self._row_strides: list[int] = []
 
     def plan(self, calls: Sequence[Ragged]) -> None:
         self._plans = [plan_batch(_as_batch(call), None, self._pass.division, None) for call in calls]
@@ -50,10 +52,13 @@ class NativeDense(DenseAttention):
         self, call: int, query: torch.Tensor, kv: Expanded, out: torch.Tensor, stats: torch.Tensor | None
     ) -> None:
         plan, tables, results = self._plans[call], self._tables[call], self._parts.results(out, None, stats)
-        rotary = kv.rotary[:, None].expand(-1, query.shape[1], -1)
-        keys, (values,) = (*_in_parts(kv.keys), *_in_parts(rotary)), _in_parts(kv.values)
+        # The kernel is compiled for these strides. torch gives a single row any, and any will do for it.
+        if len(kv.keys) > 1 or not self._row_strides:
+            self._row_strides = [tensor.stride(0) for tensor in kv]
+        tensors = kv._replace(rotary=kv.rotary[:, None].expand(-1, query.shape[1], -1))
+        *keys, values = chain(*map(_in_parts, tensors, self._row_strides))
         numbers = (query.stride(0), self._layer.softmax_scale * math.log2(math.e), 1.0)
-        self._pass.launch(plan.own, (query, keys, values, results, tables), numbers)
+        self._pass.launch(plan.own, (query, tuple(keys), values, results, tables), numbers)
         self._parts.merge(results, tables, plan.num_merges, plan.likely_parts)
 
     def load(self, query: torch.Tensor, kv: Expanded, out: torch.Tensor) -> None:
@@ -70,11 +75,10 @@ def _as_batch(call: Ragged) -> Batch:
     return Batch(Phase.PREFILL, WHOLE_REQUEST, query_lens, kv_lens, first_rows, kv_bounds=bounds)
 
 
-def _in_parts(tensor: torch.Tensor) -> Iterator[Strided]:
+def _in_parts(tensor: torch.Tensor, row_stride: int) -> Iterator[Strided]:
     """[row, head, channel] in parts whose widths are powers of two."""
-    row_stride, head_stride, _ = tensor.stride()
     first = 0
     while first < tensor.shape[2]:
         width = 1 << (tensor.shape[2] - first).bit_length() - 1
-        yield Strided(tensor[..., first:], head_stride, tl.constexpr(row_stride), tl.constexpr(width))
+        yield Strided(tensor[..., first:], tensor.stride(1), tl.constexpr(row_stride), tl.constexpr(width))
         first += width

@@ -9,6 +9,7 @@ import torch
 from fmha_serve.backends.latent import native_tiling
 from fmha_serve.backends.latent.native import LatentNative
 from fmha_serve.backends.latent.probe import LatentProbe
+from fmha_serve.backends.native.launches import Pass
 from fmha_serve.core.case import AttentionCase, Dtype, LatentHeads
 from fmha_serve.core.routes import Route
 from tests.backends.deployed import MAX_RELATIVE_L2
@@ -60,6 +61,20 @@ def test_nan_beyond_a_request_and_in_another_changes_nothing(native, sm, kv_dtyp
 def test_the_portable_prefill_kernel_takes_keys_in_parts(native):
     layer = Layer(*native(80, mla(2), PREFILL, BF16, 32))
     layer.step(layer.batch([(long(900), long(300)), (0, 2)]))
+
+
+def test_a_prompt_of_one_token_needs_no_kernel_of_its_own(native, monkeypatch):
+    layer, strides = Layer(*native(90, mla(2), PREFILL, BF16, 32)), set()
+
+    def note_strides(self, launch, tensors, numbers):
+        strides.add(tuple(part.ROW_STRIDE.value for part in (*tensors[1], tensors[2])))
+
+    monkeypatch.setattr(Pass, "launch", note_strides)
+    kernel = layer.library.build(layer.case, LIMITS)
+    for length in (5, 1):
+        kernel.plan(layer.batch([(0, length)]))
+        kernel.run(layer.queries(length), layer.pages, layer.results(length)[0])
+    assert len(strides) == 1
 
 
 @pytest.mark.gpu
