@@ -13,7 +13,8 @@ from fmha_serve.core.errors import ConfigError
 
 ENTRY_POINT_GROUP = "fmha_serve.libraries"
 
-BUILT_IN = (Native, TrtllmGen, Xqa, Fa3, Fa2, Sdpa, *msa.LIBRARIES, *latent.LIBRARIES, *recurrent.LIBRARIES)
+_FOR_GQA = (Native, TrtllmGen, Xqa, Fa3, Fa2, Sdpa)
+BUILT_IN: tuple[type[FmhaLibrary], ...] = (*_FOR_GQA, *msa.LIBRARIES, *latent.LIBRARIES, *recurrent.LIBRARIES)
 
 
 def library_for(name: str, case: AttentionCase) -> FmhaLibrary:
