@@ -56,7 +56,7 @@ class SelfAttention:
 
     def write(self, projected: torch.Tensor, turns: torch.Tensor, attention: Attention) -> torch.Tensor:
         """From [token, queries | keys | values]: caches the last two, and gives the first by head."""
-        heads = projected.unflatten(1, (-1, self._head_dim))
+        heads: torch.Tensor = projected.unflatten(1, (-1, self._head_dim))
         destination = attention.destination(self._index)
         self._ops.rotate_and_write(heads, turns, self._head_norms, self._eps, self.transform, destination)
         return heads[:, : self._num_heads]
