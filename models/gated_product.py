@@ -39,7 +39,7 @@ def gated_product(values: torch.Tensor, weight: torch.Tensor, activation: Activa
     """`weight` holds the gates and then the ups. Rows are multiples of 16 bytes."""
     out = values.new_empty(len(values), len(weight) // 2)
     num_tiles = triton.cdiv(out.shape[0], TILE) * triton.cdiv(out.shape[1], TILE)
-    _gated_product[(min(num_tiles, _num_sms()),)](
+    _gated_product[(min(num_tiles, num_sms()),)](
         _in_tiles(values, TILE, DEPTH),
         _in_tiles(weight.unflatten(0, (2, -1)), 2, TILE, DEPTH),
         _in_tiles(out, TILE, TILE),
@@ -55,7 +55,7 @@ def gated_product(values: torch.Tensor, weight: torch.Tensor, activation: Activa
 
 
 @cache
-def _num_sms() -> int:
+def num_sms() -> int:
     return int(torch.cuda.get_device_properties().multi_processor_count)
 
 

@@ -5,6 +5,7 @@ More tokens join their experts' queues first, so that each expert's weights are 
 """
 
 from collections.abc import Iterator
+from dataclasses import astuple
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -13,13 +14,13 @@ import triton
 
 from fmha_serve.core import overlap
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.models import packed_products
 from fmha_serve.models.experts import Stack
 from fmha_serve.models.feed_forward_spec import Activation, ExpertsSpec, Groups
 from fmha_serve.models.kernels.router import add_shares, lone_logits, tiled_logits
 from fmha_serve.models.kernels.routing import Choice, Queues, Rule, choose_experts
 from fmha_serve.models.linear import Norm
-from fmha_serve.models.packed_products import constants, multiply_lone, multiply_tiled
+from fmha_serve.models.packed_products import MOST_LONE_TOKENS, constants, multiply_lone, multiply_tiled
+from fmha_serve.models.packed_tilings import MOST_WARPS
 from fmha_serve.models.packing import Packed, pack
 from fmha_serve.models.routing import Router
 
@@ -43,10 +44,8 @@ class GpuExperts:
         self, router: Router, gate_up: Packed, down: Packed, activation: Activation, dtype: torch.dtype
     ) -> None:
         routing, groups = router.routing, router.routing.groups or Groups(1, 1)
-        self._rule = Rule(
-            len(router.weight), routing.top_k, routing.scores == "softmax", routing.renormalises, routing.scale,
-            groups.count, groups.kept, groups.ranked_by,
-        )  # fmt: skip
+        weighing = routing.scores == "softmax", routing.renormalises, float(routing.scale)
+        self._rule = Rule(len(router.weight), routing.top_k, *weighing, *astuple(groups))
         self._constant_rule = constants(self._rule)
         self._terms = _as_terms(router.weight, dtype)
         self._offsets = router.bias, router.correction
@@ -57,7 +56,7 @@ class GpuExperts:
     def route(self, values: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, Any]:
         if not len(values):
             return values, None
-        if len(values) <= packed_products.MOST_LONE_TOKENS:
+        if len(values) <= MOST_LONE_TOKENS and self._rule.TOP_K <= MOST_WARPS:
             return self._route_lone(values, norm)
         normed = norm(values) if norm else values
         return normed, self._queue(normed)

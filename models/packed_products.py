@@ -1,15 +1,11 @@
-"""Launches the products over packed weights, and picks their tiles. The rules come from an H100.
-
-As with every product, the kernel changes only where the number of tokens passes a power of two.
-"""
+"""Launches the products over packed weights, for one matrix or for each token's experts."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from fmha_serve.core import overlap
 from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
@@ -20,36 +16,11 @@ from fmha_serve.models.kernels.tiled_product import tiled_product
 from fmha_serve.models.kernels.tiles import Shape
 from fmha_serve.models.linear import Linear, Norm
 from fmha_serve.models.matrix import Matrix
+from fmha_serve.models.packed_tilings import Tiling, is_hopper, lone_tiling, tiled_tiling
 from fmha_serve.models.packing import TILE_ROWS, Coding, Packed, pack
 
 MOST_LONE_TOKENS = 2
-
-
-class Tiling(NamedTuple):
-    warps: int
-    """Of a lone product, those that share an expert."""
-
-    units: int
-    stages: int
-    tiles: int = 1
-    tokens: int = 1
-
-
-def lone_tiling(coding: Coding, programs: int, experts: int) -> Tiling:
-    """For a token's `programs`, each of which sums over that many experts."""
-    units = max(1, 8 // coding.bits)
-    wanted = triton.next_power_of_2(-(-2048 // (programs * experts)))
-    warps = min(wanted, max(1, 16 // experts), triton.next_power_of_2(-(-coding.units // (4 * units))))
-    return Tiling(warps, units, 3 if coding.bits == 16 else 4)
-
-
-def tiled_tiling(coding: Coding, tokens: int, matrices: int) -> Tiling:
-    """For that many tokens on each of that many matrices."""
-    if tokens <= 16:
-        return Tiling(4, 2 if coding.bits == 4 else 1, 4, 4, 16)
-    if tokens <= 64 or not _is_hopper():
-        return Tiling(4, 1, 4, 8, 64)
-    return Tiling(4, 1, 3, 8, 128)
+"""Up to here each token reads the weights by itself. What they share comes from L2."""
 
 
 def multiply_lone(
@@ -97,13 +68,9 @@ def _lone_options(
     coding: Coding, activation: Activation | None, adds: bool, rule: Rule | None
 ) -> dict[str, Any]:
     top_k = rule.TOP_K if rule else 1
-    programs, experts = (coding.tiles, triton.next_power_of_2(top_k)) if adds else (coding.tiles * top_k, 1)
-    tiling = lone_tiling(coding, programs, experts)
-    warps = tiling.warps * experts
-    return {
-        "SPLITS": tiling.warps,
-        **_options(coding, tiling._replace(warps=warps, tiles=warps), activation, adds, rule),
-    }
+    rows, experts = (1, triton.next_power_of_2(top_k)) if adds else (top_k, 1)
+    tiling = lone_tiling(coding, rows, experts)
+    return {"SPLITS": tiling.warps // experts, **_options(coding, tiling, activation, adds, rule)}
 
 
 @cache
@@ -117,24 +84,21 @@ def _tiled_options(
     else:
         tiling = tiled_tiling(coding, num_tokens, 1)
     options = _options(coding, tiling, activation, adds, rule)
-    return tiling, {"TOKENS": tiling.tokens, "ON_HOPPER": _is_hopper(), **options}
+    return tiling, {"TOKENS": tiling.tokens, "ON_HOPPER": is_hopper(), **options}
 
 
 def _options(
     coding: Coding, tiling: Tiling, activation: Activation | None, adds: bool, rule: Rule | None
 ) -> dict[str, Any]:
+    sizes = tiling.tiles, tiling.units, tiling.stages, tiling.stages + tiling.spare_stages
     return {
-        "S": constants(Shape(*coding, coding.tiles, coding.units, tiling.tiles, tiling.units, tiling.stages)),
+        "S": constants(Shape(*coding, coding.tiles, coding.units, *sizes)),
         "R": constants(rule),
         "ACTIVATION": activation and as_constant(activation),
         "ADDS": adds,
         "num_warps": tiling.warps,
         **overlap.launch_options(),
     }
-
-
-def _is_hopper() -> bool:
-    return bool(cuda_capability_geq(9) and not cuda_capability_geq(10))
 
 
 class GpuPackedLinear(Linear):

@@ -21,7 +21,7 @@ from fmha_serve.models.matrix import FOUR_BIT, Matrix, WeightFormat
 TILE_ROWS, UNIT = 16, 64
 
 MOVES = {
-    4: (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((1, 0x8000), (-3, 0x0180), (-7, 0x0040))),
+    4: (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((2, 0x8000), (-3, 0x0180), (-8, 0x0040))),
     8: (((0, 0x87F0),), ((4, 0x80F0), (-4, 0x0700))),
 }
 """By the bits of a code, and for each pair of a word: the left shifts and masks that give its BF16 bits."""

@@ -1,7 +1,10 @@
 """A product over packed weights for one token, which is bound by reading them.
 
 A program takes one tile, and its warps share out the inputs. In the experts' last product they share out
-the token's experts too, so the weighted sum needs no further launch. Small programs keep all SMs evenly busy.
+the token's experts too, so the weighted sum needs no further launch.
+
+The next kernel may start only once this one has waited. The experts' last product relies on that: it
+reads the choice, and asks for its weights, while the first still runs.
 """
 
 from triton.experimental import gluon
@@ -15,6 +18,8 @@ from fmha_serve.core import overlap
 from fmha_serve.models.kernels import routing, tiles
 from fmha_serve.models.kernels.activation import activated
 
+_MOST_UNROLLED = gl.constexpr(12)
+
 
 @gluon.jit
 def lone_product(
@@ -24,50 +29,50 @@ def lone_product(
 ):  # fmt: skip
     """The grid is (row of `out`, tile), and `values` is seen as words. SPLITS warps share an expert.
 
-    With a `choice`, the rows of the experts' inner values are each token's slots, one after another.
+    With a rule R, the experts' inner values have a row for each slot of each token.
     """
     row, tile, warps = gl.program_id(0), gl.program_id(1), tiles.tile_numbers(S)
     first_units, experts = warps % SPLITS * S.UNITS, warps * 0
     sources, shares = experts + row, experts + 1.0
     if R is not None:
-        if ADDS:  # the launch before this one let it start only once the choice was made
+        if ADDS:
             slots = warps // SPLITS
             experts, shares = routing.recall(choice, row, slots, R)
             first_units = gl.where(slots < R.TOP_K, first_units, S.ALL_UNITS)
             sources = row * R.TOP_K + slots
         else:
             overlap.wait_for_earlier_kernels(OVERLAPPED)
+            overlap.let_next_kernel_start(OVERLAPPED)
             experts, _ = routing.recall(choice, row // R.TOP_K, warps * 0 + row % R.TOP_K, R)
             sources //= R.TOP_K
-    overlap.let_next_kernel_start(OVERLAPPED)
     STRIDE: gl.constexpr = SPLITS * S.UNITS
-    AHEAD: gl.constexpr = min(S.STAGES, (S.ALL_UNITS + STRIDE - 1) // STRIDE)
+    STEPS: gl.constexpr = (S.ALL_UNITS + STRIDE - 1) // STRIDE
     own_tiles = experts * S.ALL_TILES + tile
     streams = tiles.open_streams(weight, own_tiles, first_units, S)
-    for stage in gl.static_range(AHEAD):
+    inputs = _open_inputs(values, sources, first_units, S)
+    for stage in gl.static_range(S.STAGES):
         tiles.start_copy(streams, stage, stage * STRIDE, S)
-
+        async_copy.commit_group()
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.TILES, 1, 1], [1, 16, 8])
     factors, addends = _factors_and_addends(weight, own_tiles, first_units, shares, gl.SliceLayout(2, MMA))
-    inputs = _open_inputs(values, sources, first_units, S)
-    overlap.wait_for_earlier_kernels(OVERLAPPED)
-    for stage in gl.static_range(AHEAD):
-        _start_input_copy(inputs, stage, stage * STRIDE, S)
-        async_copy.commit_group()
+    if R is None or ADDS:
+        overlap.wait_for_earlier_kernels(OVERLAPPED)
+        overlap.let_next_kernel_start(OVERLAPPED)
     outputs = _find_outputs(out, row, tile, S, ACTIVATION, ADDS)
+    _load_first_inputs(inputs, STRIDE, S)
 
-    acc, stage = gl.zeros([S.TILES, 16, 8], gl.float32, MMA), 0
-    for passed in range(AHEAD * STRIDE, S.ALL_UNITS + AHEAD * STRIDE, STRIDE):
-        async_copy.wait_group(AHEAD - 1)
-        step, x = tiles.read(streams, stage, S), _read_inputs(inputs, stage, out.dtype.element_ty, MMA, S)
-        if S.ALL_UNITS > AHEAD * STRIDE:
-            tiles.start_copy(streams, stage, passed, S)
-            _start_input_copy(inputs, stage, passed, S)
-        async_copy.commit_group()
-        stage = tiles.next_stage(stage, S)
-        w = tiles.unpack(step, x.dtype, S).reshape(S.TILES, 16, S.UNITS * tiles.UNIT)
-        acc = mma_v2(gl.convert_layout(w, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True), x, acc)
-    async_copy.wait_group(0)
+    # With the stage a constant, a step has a quarter fewer instructions.
+    LAPS: gl.constexpr = STEPS // S.STAGES - 1 if STEPS > _MOST_UNROLLED else 0
+    acc = gl.zeros([S.TILES, 16, 8], gl.float32, MMA)
+    for lap in range(1, LAPS + 1):
+        for stage in gl.static_range(S.STAGES):
+            acc = _step(acc, streams, inputs, stage, (lap * S.STAGES + stage) * STRIDE, out, S)
+    for first in gl.static_range(LAPS * S.STAGES, STEPS, S.STAGES):
+        for stage in gl.static_range(min(S.STAGES, STEPS - first)):
+            if first + stage + S.STAGES < STEPS:
+                acc = _step(acc, streams, inputs, stage, (first + stage + S.STAGES) * STRIDE, out, S)
+            else:
+                acc = _step(acc, streams, inputs, stage, None, out, S)
 
     # All 8 columns are the same. Each thread then gets every warp's share of one output in each half.
     parts = (gl.sum(acc, 2) * factors + addends).reshape(S.TILES, 2, 8).permute(0, 2, 1)
@@ -78,6 +83,21 @@ def lone_product(
         gate = gl.convert_layout(activated(gate, up, ACTIVATION), gl.SliceLayout(1, totals.type.layout))
         totals = gate[:, None]
     gl.store(pointers, (totals + earlier).to(out.dtype.element_ty), real)
+
+
+@gluon.jit
+def _step(acc, streams, inputs, stage, refill, out, S: gl.constexpr):
+    """Adds one stage's product, and refills the stage with the step that lies `refill` units on."""
+    async_copy.wait_group(S.STAGES - 1)
+    MMA: gl.constexpr = acc.type.layout
+    words, x = tiles.read(streams, stage, S), _read_inputs(inputs, stage, out.dtype.element_ty, MMA, S)
+    if refill is not None:
+        buffers, pointers, pairs = inputs
+        tiles.start_copy(streams, stage, refill, S)
+        async_load(buffers.index(stage), pointers + refill * 32, pairs < S.INPUTS // 2 - refill * 32)
+    async_copy.commit_group()
+    w = tiles.unpack(words, x.dtype, S).reshape(S.TILES, 16, S.UNITS * tiles.UNIT)
+    return mma_v2(gl.convert_layout(w, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True), x, acc)
 
 
 @gluon.constexpr_function
@@ -123,13 +143,18 @@ def _open_inputs(values, sources, first_units, S: gl.constexpr):
     units, places = along(1, S.UNITS, LAYOUT), along(2, 32, LAYOUT)
     pairs = (per_run(first_units, LAYOUT) + units) * 32 + places % 8 * 4 + places // 8
     pointers = values + per_run(sources, LAYOUT) * (S.INPUTS // 2) + pairs
-    return tiles.allocate(S.UNITS, 32, S), pointers, pairs
+    return tiles.allocate(S.INPUT_STAGES, S.UNITS, 32, S), pointers, pairs
 
 
 @gluon.jit
-def _start_input_copy(inputs, stage, passed, S: gl.constexpr):
+def _load_first_inputs(inputs, STRIDE: gl.constexpr, S: gl.constexpr):
+    """Not as copies, which land in order, and so after all the weights that were asked for earlier."""
     buffers, pointers, pairs = inputs
-    async_load(buffers.index(stage), pointers + passed * 32, pairs < S.INPUTS // 2 - passed * 32)
+    loaded = ()
+    for stage in gl.static_range(S.STAGES):
+        loaded += (gl.load(pointers + stage * STRIDE * 32, pairs < S.INPUTS // 2 - stage * STRIDE * 32, 0),)
+    for stage in gl.static_range(S.STAGES):
+        buffers.index(stage).store(loaded[stage])
 
 
 @gluon.jit

@@ -38,7 +38,8 @@ def lone_logits(
 @triton.jit(do_not_specialize=["num_tokens"])
 def tiled_logits(
     values, weight, logits, counts, num_tokens,
-    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TERMS: tl.constexpr, TILE: tl.constexpr, OVERLAPPED: tl.constexpr,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TERMS: tl.constexpr, TILE: tl.constexpr,
+    OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
     """The grid is (TILE experts, part of the inputs, TILE tokens). It also empties the experts' queues."""
     overlap.let_next_kernel_start(OVERLAPPED)

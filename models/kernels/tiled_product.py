@@ -25,7 +25,7 @@ def tiled_product(
     S: gl.constexpr, TOKENS: gl.constexpr, R: gl.constexpr, ACTIVATION: gl.constexpr, ADDS: gl.constexpr,
     ON_HOPPER: gl.constexpr, OVERLAPPED: gl.constexpr,
 ):  # fmt: skip
-    """With `queues`, `out` has a row for each slot of each token, and so has `values` unless it is activated."""
+    """With `queues`, the experts' inner values and results have a row for each slot of each token."""
     overlap.let_next_kernel_start(OVERLAPPED)
     WIDTH: gl.constexpr = (S.ALL_TILES + S.TILES - 1) // S.TILES
     number, expert, count = gl.program_id(0), 0, num_tokens
@@ -54,7 +54,7 @@ def tiled_product(
         acc.reshape(S.TILES, 2, 8, TOKENS).permute(3, 0, 2, 1).reshape(TOKENS, S.TILES * 8, 2).split()
     )
     if ACTIVATION is not None:
-        result = activated(first, second, ACTIVATION, ON_HOPPER and TOKENS >= 64)
+        result = activated(first, second, ACTIVATION, ON_HOPPER)
         _store(result, out, queues, place, first_tile * 8, S.OUTPUTS // 2, S.OUTPUTS // 2, False)
     else:
         HALF: gl.constexpr = S.ALL_TILES * 8
@@ -65,7 +65,8 @@ def tiled_product(
 @gluon.jit
 def _multiply(
     values, weight, expert, first_tile, queues, place,
-    S: gl.constexpr, TOKENS: gl.constexpr, SLOTS: gl.constexpr, ON_HOPPER: gl.constexpr, OVERLAPPED: gl.constexpr,
+    S: gl.constexpr, TOKENS: gl.constexpr, SLOTS: gl.constexpr,
+    ON_HOPPER: gl.constexpr, OVERLAPPED: gl.constexpr,
 ):  # fmt: skip
     """[row, token]. Tiles past the end repeat the last."""
     WARPS: gl.constexpr = gl.num_warps()
@@ -79,7 +80,7 @@ def _multiply(
     columns = gl.arange(0, DEPTH, gl.SliceLayout(0, LAYOUT))[None, :]
     pointers = values + (rows // SLOTS).to(gl.int64) * S.INPUTS + columns
     buffers = gl.allocate_shared_memory(
-        values.dtype.element_ty, [S.STAGES, TOKENS, DEPTH], gl.NVMMASharedLayout(128, 16, rank=2)
+        values.dtype.element_ty, [S.INPUT_STAGES, TOKENS, DEPTH], gl.NVMMASharedLayout(128, 16, rank=2)
     )
     overlap.wait_for_earlier_kernels(OVERLAPPED)
     for stage in gl.static_range(S.STAGES - 1):
@@ -103,7 +104,7 @@ def _multiply(
         first = passed * tiles.UNIT
         async_load(buffers.index(spent), pointers + first, real & (columns < S.INPUTS - first))
         async_copy.commit_group()
-        stage, spent = tiles.next_stage(stage, S), stage
+        stage, spent = gl.where(stage == S.STAGES - 1, 0, stage + 1), stage
         if ON_HOPPER:
             acc, w = warpgroup_mma_wait(0, deps=[acc, w])
     async_copy.wait_group(0)

@@ -41,6 +41,7 @@ class Shape(NamedTuple):
     TILES: int  # that a program holds
     UNITS: int  # of each, in a step
     STAGES: int
+    INPUT_STAGES: int  # those past STAGES only take up room
 
 
 @gluon.constexpr_function
@@ -65,21 +66,10 @@ def shared_by_lanes(warps, tiles, runs, words, c_step, g_step):
     return gl.DistributedLinearLayout(registers, lanes, by_warps, [], [tiles, runs, words])
 
 
-@gluon.constexpr_function
-def _bit_moves(bits, place):
-    return len(packing.MOVES[bits][place])
-
-
-@gluon.constexpr_function
-def _bit_move(bits, place, number, field):
-    shift, mask = packing.MOVES[bits][place][number]
-    return (shift, (mask * 0x10001 ^ 1 << 31) - (1 << 31))[field]
-
-
 @gluon.jit
-def allocate(RUNS: gl.constexpr, WORDS: gl.constexpr, S: gl.constexpr):
+def allocate(STAGES: gl.constexpr, RUNS: gl.constexpr, WORDS: gl.constexpr, S: gl.constexpr):
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
-    return gl.allocate_shared_memory(gl.int32, [S.STAGES, S.TILES, RUNS, WORDS], LAYOUT)
+    return gl.allocate_shared_memory(gl.int32, [STAGES, S.TILES, RUNS, WORDS], LAYOUT)
 
 
 @gluon.jit
@@ -99,7 +89,7 @@ def open_streams(weight, tiles, first_units, S: gl.constexpr):
     runs, words = along(1, S.UNITS * RUNS, LAYOUT), along(2, 128, LAYOUT)
     runs += per_run(first_units, LAYOUT) * RUNS
     pointers = weight.words + per_run(tiles, LAYOUT) * (S.ALL_UNITS * RUNS * 128) + (runs * 128 + words)
-    streams = ((allocate(S.UNITS * RUNS, 128, S), pointers, runs // RUNS),)
+    streams = ((allocate(S.STAGES, S.UNITS * RUNS, 128, S), pointers, runs // RUNS),)
     if S.GROUP:
         WORDS: gl.constexpr = 16 if S.GROUP == 16 else 8
         SHARING: gl.constexpr = 2 if S.GROUP > UNIT else 1
@@ -107,7 +97,7 @@ def open_streams(weight, tiles, first_units, S: gl.constexpr):
         units, words = along(1, S.UNITS, SCALES), along(2, WORDS, SCALES)
         units += per_run(first_units, SCALES)
         spans = per_run(tiles, SCALES) * ((S.ALL_UNITS + SHARING - 1) // SHARING) + units // SHARING
-        streams += ((allocate(S.UNITS, WORDS, S), weight.scales + spans * WORDS + words, units),)
+        streams += ((allocate(S.STAGES, S.UNITS, WORDS, S), weight.scales + spans * WORDS + words, units),)
     return streams
 
 
@@ -142,13 +132,7 @@ def read(streams, stage, S: gl.constexpr):
 def unpack(step, dtype: gl.constexpr, S: gl.constexpr):
     """What `read` gave, as [tile * 16, input], but for the rows' scales."""
     pairs, scales = step
-    if S.BITS == 8:
-        pairs = interleave(_pair(pairs, 8, 0), _pair(pairs, 8, 1))
-    elif S.BITS == 4:
-        pairs = interleave(
-            interleave(_pair(pairs, 4, 0), _pair(pairs, 4, 2)),
-            interleave(_pair(pairs, 4, 1), _pair(pairs, 4, 3)),
-        )
+    pairs = _as_pairs(pairs, S.BITS)
     pairs = pairs.reshape(S.TILES, S.UNITS * S.BITS // 4, 8, 4, 32 // S.BITS, 2).permute(0, 5, 2, 1, 4, 3)
     ROWS: gl.constexpr = S.TILES * 16
     if S.BITS < 16:
@@ -170,17 +154,20 @@ def unpack(step, dtype: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def _pair(words, BITS: gl.constexpr, PLACE: gl.constexpr):
-    pair = _moved(words, BITS, PLACE, 0)
-    for number in gl.static_range(1, _bit_moves(BITS, PLACE)):
-        pair |= _moved(words, BITS, PLACE, number)
-    return pair
+def _as_pairs(words, BITS: gl.constexpr):
+    """Makes the moves of `packing.MOVES`, in both halves of a word at once."""
+    if BITS == 8:
+        words = interleave(_kept(words, 0x87F0), _kept(words << 4, 0x80F0) | _kept(words >> 4, 0x0700))
+    elif BITS == 4:
+        # One multiplication makes the last pair's three shifts. No two bits meet, so nothing is carried.
+        last = _kept(words >> 10, 0x001B) * (1 << 2 | 1 << 7 | 1 << 12)
+        words = _kept(interleave(interleave(words, words << 6), interleave(words << 3, last)), 0x81C0)
+    return words
 
 
 @gluon.jit
-def _moved(words, BITS: gl.constexpr, PLACE: gl.constexpr, NUMBER: gl.constexpr):
-    SHIFT: gl.constexpr = _bit_move(BITS, PLACE, NUMBER, 0)
-    return (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & _bit_move(BITS, PLACE, NUMBER, 1)
+def _kept(words, MASK: gl.constexpr):
+    return words & (MASK * 0x10001 - (MASK >> 15 << 32))
 
 
 @gluon.jit
@@ -198,8 +185,3 @@ def _scale_pairs(words, S: gl.constexpr):
     HALVES: gl.constexpr = 2 if S.GROUP <= UNIT else 1
     pairs = gl.join(low, high).reshape(S.TILES, S.UNITS, 8, WORDS, 2, HALVES).permute(0, 4, 2, 1, 3, 5)
     return pairs.reshape(S.TILES * 16, S.UNITS * WORDS * HALVES)
-
-
-@gluon.jit
-def next_stage(stage, S: gl.constexpr):
-    return gl.where(stage == S.STAGES - 1, 0, stage + 1)

@@ -7,7 +7,6 @@ from fmha_serve.models.fp8_scales import FP8, block_grid
 from fmha_serve.models.matrix import Matrix, WeightFormat
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FORMATS = ("plain", "fp8-blocks", "fp8-rows", "mxfp8", "mxfp4", "nvfp4")
 # The interpreter has no BF16.
 DTYPES = (torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu))
 

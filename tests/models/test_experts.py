@@ -7,8 +7,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from fmha_serve.core.errors import ConfigError
+from fmha_serve.models import gpu_experts
 from fmha_serve.models.experts import Stack, TorchExperts
-from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, Groups, Routing, Situ
+from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, ExpertsSpec, Groups, Routing, Situ
 from fmha_serve.models.gpu_experts import GpuExperts
 from fmha_serve.models.linear import Norm
 from fmha_serve.models.packing import pack
@@ -36,7 +38,7 @@ FAMILIES = {
         5,
         128,
     ),
-    "k3": (Routing(2, "sigmoid", correction="b"), Situ(1.0, 2.0), "mxfp8", 520, 896),
+    "k3": (Routing(2, "sigmoid", correction="b"), Situ(1.0, 2.0), "mxfp8", 5, 896),
 }
 
 
@@ -131,6 +133,7 @@ def test_a_token_gets_the_weighted_sum_of_its_experts(family, tokens):
         assert_close(residual[list(choices)], torch.stack(exact), FAMILIES[family][2])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes with numpy
 @pytest.mark.parametrize("tokens", [2, 4, pytest.param(700, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["gpt-oss", "r1"])
 def test_garbage_in_some_rows_changes_no_bit_of_the_others(family, tokens):
@@ -139,6 +142,32 @@ def test_garbage_in_some_rows_changes_no_bit_of_the_others(family, tokens):
     clean, _ = run(experts, values)
     values[::4], values[2::4, 0] = math.nan, math.inf
     assert torch.equal(run(experts, values)[0][1::2], clean[1::2])
+
+
+def test_a_lone_token_gets_the_same_from_a_choice_made_beforehand(monkeypatch):
+    router, *_ = parts = make_parts("gpt-oss")
+    experts, token = on_kernels(*parts), normal(1, router.weight.shape[1], dtype=DTYPE)
+    chosen_in_passing, _ = run(experts, token)
+    monkeypatch.setattr(gpu_experts, "QUICK_CHOICE", 0)
+    assert experts.route(token, None)[1].experts is not None
+    assert_close(run(experts, token)[0], chosen_in_passing.double(), "mxfp4")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "fix"), [(torch.float32, 32, "Set dtype to bfloat16"), (DTYPE, 36, "multiples of 8")]
+)
+def test_what_the_kernels_cannot_run_is_refused(dtype, width, fix):
+    router, *stacks, _ = make_parts("qwen")
+    with pytest.raises(ConfigError, match=fix):
+        gpu_experts.load_gpu_experts(router, iter(stacks), ExpertsSpec(6, width, router.routing), 160, dtype)
+
+
+@pytest.mark.parametrize(
+    "routing", [Routing(9), Routing(2, groups=Groups(3, 1)), Routing(3, groups=Groups(4, 1))]
+)
+def test_a_choice_that_cannot_be_made_is_refused(routing):
+    with pytest.raises(ConfigError, match=r"config\.json"):
+        ExpertsSpec(8, 32, routing)
 
 
 def test_one_expert_can_take_every_token():

@@ -5,11 +5,12 @@ import torch
 
 pytest.importorskip("triton")
 
+from fmha_serve.models import packed_products, packed_tilings
 from fmha_serve.models.linear import Norm
 from fmha_serve.models.packed_products import GpuPackedLinear
 from tests.models.random_matrices import DEVICE, DTYPES, assert_close, normal, random_matrix
 
-SMALL = [("mxfp8", 1, 48, 352, True), ("nvfp4", 1, 21, 80, False), ("mxfp4", 3, 80, 160, True)]
+SMALL = [("mxfp8", 1, 16, 3616, True), ("nvfp4", 1, 21, 80, False), ("mxfp4", 3, 80, 160, True)]
 LARGE = [
     ("mxfp8", 1, 6144, 8192, False),
     ("nvfp4", 2, 1040, 2880, True),
@@ -42,6 +43,17 @@ def test_every_form_of_the_product(dtype, name, tokens, outputs, inputs, has_bia
     linear.add_to(residual[:tokens], values)
     assert_close(residual[:tokens], before[:tokens] + plain, name)
     assert torch.equal(residual[tokens], before[tokens])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 200])
+def test_the_product_for_other_gpus_than_hopper(tokens, monkeypatch):
+    for module in (packed_products, packed_tilings):
+        monkeypatch.setattr(module, "is_hopper", lambda: False)
+    torch.manual_seed(0)
+    values = normal(tokens, 608, dtype=torch.bfloat16)
+    matrix = random_matrix("nvfp4", 336, 608, dtype=values.dtype)  # no other test has cached its tiling
+    assert_close(GpuPackedLinear(matrix)(values), values.double() @ matrix.decode().double().T, "nvfp4")
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])

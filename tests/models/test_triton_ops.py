@@ -118,6 +118,8 @@ from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import triton_ops as ops
 from fmha_serve.models.feed_forward_spec import Situ
 from fmha_serve.models.head_transform import HeadTransform
+from fmha_serve.models.matrix import Matrix, WeightFormat
+from fmha_serve.models.packed_products import GpuPackedLinear
 from tests.backends.compile_only import compile_without_running
 
 built = []
@@ -131,6 +133,9 @@ for dim, kv_dtype in [(128, Dtype.BF16), (80, Dtype.NVFP4)]:
     heads, turns = rows.new_zeros(1, 8, dim), torch.zeros(1, dim // 2, dtype=torch.complex64)
     destination = Destination(pages, torch.zeros(1, dtype=torch.int64))
     ops.rotate_and_write(heads, turns, None if transform else heads[0], 1e-6, transform, destination)
+matrix = Matrix(WeightFormat.MXFP4, *(torch.zeros(32, width, dtype=torch.uint8) for width in (32, 2)))
+for num_tokens in (1, 3):
+    GpuPackedLinear(matrix).gated(rows.new_zeros(num_tokens, 64), None)
 if sys.argv[1] == "90":
     from fmha_serve.models.hopper_linear import HopperLinear, Norm
 
