@@ -12,6 +12,7 @@ import torch
 
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.feed_forward import load_feed_forward
+from fmha_serve.models.packed_products import MOST_LONE_TOKENS
 from fmha_serve.models.parts import load_norm
 from fmha_serve.models.weights import RandomWeights
 from fmha_serve.selector.measure import time_us
@@ -42,8 +43,9 @@ class Layers:
         self.norm = load_norm(config, weights, f"{name}.post_attention_layernorm")
 
     def queue_lengths(self, layer, values):
-        _, choice = layer._experts.route(values.repeat(16, 1), self.norm)  # few tokens would not queue
-        return choice.queues.counts // 16
+        copies = 1 if len(values) > MOST_LONE_TOKENS else MOST_LONE_TOKENS + 1  # so that they queue
+        _, choice = layer._experts.route(values.repeat(copies, 1), self.norm)
+        return choice.queues.counts // copies
 
     def row(self, tokens):
         spec, turns = self.spec, 12 if tokens <= 64 else 2
