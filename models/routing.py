@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from fmha_serve.models.feed_forward_spec import ExpertsSpec, Groups, Routing
 from fmha_serve.models.weights import Weights
 
+SMALLEST_SUM = 1e-20
+"""Sigmoids may all round to zero."""
+
 
 @dataclass(frozen=True)
 class Router:
@@ -33,15 +36,11 @@ class Router:
         return experts, weights * routing.scale
 
 
-SMALLEST_SUM = 1e-20
-"""Sigmoids may all round to zero."""
-
-
 def _within_best_groups(merits: torch.Tensor, groups: Groups) -> torch.Tensor:
     grouped = merits.unflatten(1, (groups.count, -1))
     ranks = grouped.topk(groups.ranked_by).values.sum(2)
     is_dropped = torch.ones_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(groups.kept).indices, False)
-    return grouped.masked_fill(is_dropped[:, :, None], -torch.inf).flatten(1)
+    return torch.where(is_dropped[:, :, None], -torch.inf, grouped).flatten(1)
 
 
 def load_router(weights: Weights, name: str, spec: ExpertsSpec, hidden_size: int) -> Router:

@@ -68,8 +68,8 @@ def _launch(
         warps = min(16, rows * width // 2048)
         columns, options = min(256 * warps, width), {"num_warps": warps}
     shape = Shape(*map(tl.constexpr, (height // (1 + gated), inputs, gated, adds, rows, columns)))
-    options |= {"ACTIVATION": activation and as_constant(activation)}
-    return -(-height // rows), {"S": shape, **options, **overlap.launch_options()}
+    compiled_in = {"S": shape, "ACTIVATION": activation and as_constant(activation)}
+    return -(-height // rows), {**compiled_in, **options, **overlap.launch_options()}
 
 
 @triton.jit
