@@ -31,7 +31,8 @@ _TILE = 64
 _PARTS, _MOST_TOKENS_IN_PARTS = 8, 1024
 """Few tokens give the router too few tiles, so its inputs are shared out as well."""
 
-_CHANNELS_PER_PROGRAM = 1024
+_CHANNELS = 1024
+"""That one program of the weighted sum takes."""
 
 
 class _Queued(NamedTuple):
@@ -48,7 +49,8 @@ class GpuExperts:
         self._rule = Rule(len(router.weight), routing.top_k, *weighing, *astuple(groups))
         self._constant_rule = constants(self._rule)
         self._terms = _as_terms(router.weight, dtype)
-        self._offsets = router.bias, router.correction
+        self._bias = router.bias
+        self._correction = router.correction
         self._gate_up = gate_up
         self._down = down
         self._activation = activation
@@ -68,14 +70,8 @@ class GpuExperts:
             results = values.new_empty(len(inner), width)
             multiply_tiled(values, self._gate_up, inner, self._activation, False, choice.queues, rule)
             multiply_tiled(inner, self._down, results, None, False, choice.queues, rule)
-            add_shares[num_tokens, triton.cdiv(width, _CHANNELS_PER_PROGRAM)](
-                results,
-                choice.shares,
-                residual,
-                width,
-                rule.TOP_K,
-                _CHANNELS_PER_PROGRAM,
-                **overlap.launch_options(),
+            add_shares[num_tokens, triton.cdiv(width, _CHANNELS)](
+                results, choice.shares, residual, width, rule.TOP_K, _CHANNELS, **overlap.launch_options()
             )
         elif num_tokens:
             multiply_lone(values, self._gate_up, inner, self._activation, False, choice, rule)
@@ -87,7 +83,8 @@ class GpuExperts:
         choice, block = self._new_choice(len(values), 1), triton.next_power_of_2(inputs)
         rows = triton.next_power_of_2(triton.cdiv(experts, 256))
         lone_logits[triton.cdiv(experts, rows), len(values)](
-            values, gains, normed, self._terms, choice.logits, eps, experts, inputs, terms, rows, block,
+            values, gains, normed, self._terms, self._bias, choice.logits,
+            eps, experts, inputs, terms, rows, block,
             num_warps=min(max(block // 512, 1), 8), **overlap.launch_options(),
         )  # fmt: skip
         if experts * self._rule.TOP_K <= QUICK_CHOICE:
@@ -103,14 +100,14 @@ class GpuExperts:
             normed.new_empty(experts, num_tokens, dtype=torch.int32),
         )
         tiled_logits[triton.cdiv(experts, _TILE), parts, triton.cdiv(num_tokens, _TILE)](
-            normed, self._terms, choice.logits, queues.counts, num_tokens, experts, inputs, terms, _TILE,
-            num_stages=4, **overlap.launch_options(),
+            normed, self._terms, self._bias, choice.logits, queues.counts, num_tokens,
+            experts, inputs, terms, _TILE, num_stages=4, **overlap.launch_options(),
         )  # fmt: skip
         return _Queued(queues, self._choose(choice, queues).shares)
 
     def _new_choice(self, num_tokens: int, parts: int) -> Choice:
         values = self._terms.new_empty(num_tokens, parts, self._rule.EXPERTS, dtype=torch.float32)
-        return Choice(values, *self._offsets)
+        return Choice(values, self._correction)
 
     def _choose(self, choice: Choice, queues: Queues | None) -> Choice:
         num_tokens, parts, _ = choice.logits.shape

@@ -31,35 +31,35 @@ def lone_product(
 
     With a rule R, the experts' inner values have a row for each slot of each token.
     """
+    STRIDE: gl.constexpr = SPLITS * S.UNITS
+    STEPS: gl.constexpr = (S.ALL_UNITS + STRIDE - 1) // STRIDE
+    IS_FIRST: gl.constexpr = R is not None and not ADDS
     row, tile, warps = gl.program_id(0), gl.program_id(1), tiles.tile_numbers(S)
     first_units, experts = warps % SPLITS * S.UNITS, warps * 0
     sources, shares = experts + row, experts + 1.0
-    if R is not None:
-        if ADDS:
-            slots = warps // SPLITS
-            experts, shares = routing.recall(choice, row, slots, R)
-            first_units = gl.where(slots < R.TOP_K, first_units, S.ALL_UNITS)
-            sources = row * R.TOP_K + slots
-        else:
-            overlap.wait_for_earlier_kernels(OVERLAPPED)
-            overlap.let_next_kernel_start(OVERLAPPED)
-            experts, _ = routing.recall(choice, row // R.TOP_K, warps * 0 + row % R.TOP_K, R)
-            sources //= R.TOP_K
-    STRIDE: gl.constexpr = SPLITS * S.UNITS
-    STEPS: gl.constexpr = (S.ALL_UNITS + STRIDE - 1) // STRIDE
+    if IS_FIRST:
+        sources //= R.TOP_K
+    elif R is not None:
+        slots = warps // SPLITS
+        experts, shares = routing.recall(choice, row, slots, R)
+        first_units = gl.where(slots < R.TOP_K, first_units, S.ALL_UNITS)
+        sources = row * R.TOP_K + slots
+    inputs = _open_inputs(values, sources, first_units, S)
+    if IS_FIRST:
+        first_inputs = _wait_for_inputs(inputs, STRIDE, S, OVERLAPPED)
+        experts, _ = routing.recall(choice, row // R.TOP_K, warps * 0 + row % R.TOP_K, R)
     own_tiles = experts * S.ALL_TILES + tile
     streams = tiles.open_streams(weight, own_tiles, first_units, S)
-    inputs = _open_inputs(values, sources, first_units, S)
     for stage in gl.static_range(S.STAGES):
         tiles.start_copy(streams, stage, stage * STRIDE, S)
         async_copy.commit_group()
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.TILES, 1, 1], [1, 16, 8])
     factors, addends = _factors_and_addends(weight, own_tiles, first_units, shares, gl.SliceLayout(2, MMA))
-    if R is None or ADDS:
-        overlap.wait_for_earlier_kernels(OVERLAPPED)
-        overlap.let_next_kernel_start(OVERLAPPED)
+    if not IS_FIRST:
+        first_inputs = _wait_for_inputs(inputs, STRIDE, S, OVERLAPPED)
     outputs = _find_outputs(out, row, tile, S, ACTIVATION, ADDS)
-    _load_first_inputs(inputs, STRIDE, S)
+    for stage in gl.static_range(S.STAGES):
+        inputs[0].index(stage).store(first_inputs[stage])
 
     # With the stage a constant, a step has a quarter fewer instructions.
     LAPS: gl.constexpr = STEPS // S.STAGES - 1 if STEPS > _MOST_UNROLLED else 0
@@ -147,14 +147,15 @@ def _open_inputs(values, sources, first_units, S: gl.constexpr):
 
 
 @gluon.jit
-def _load_first_inputs(inputs, STRIDE: gl.constexpr, S: gl.constexpr):
-    """Not as copies, which land in order, and so after all the weights that were asked for earlier."""
-    buffers, pointers, pairs = inputs
+def _wait_for_inputs(inputs, STRIDE: gl.constexpr, S: gl.constexpr, OVERLAPPED: gl.constexpr):
+    """Those of the first steps. As copies they would land in order, after all the weights before them."""
+    overlap.wait_for_earlier_kernels(OVERLAPPED)
+    overlap.let_next_kernel_start(OVERLAPPED)
+    _, pointers, pairs = inputs
     loaded = ()
     for stage in gl.static_range(S.STAGES):
         loaded += (gl.load(pointers + stage * STRIDE * 32, pairs < S.INPUTS // 2 - stage * STRIDE * 32, 0),)
-    for stage in gl.static_range(S.STAGES):
-        buffers.index(stage).store(loaded[stage])
+    return loaded
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from fmha_serve.core import overlap
 
 @triton.jit
 def lone_logits(
-    values, gains, normed, weight, logits,
+    values, gains, normed, weight, bias, logits,
     EPS: tl.constexpr, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TERMS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
@@ -24,6 +24,7 @@ def lone_logits(
     w = tl.load(at, live, 0.0).to(tl.float32)
     if TERMS == 2:
         w += tl.load(at + EXPERTS * INPUTS, live, 0.0).to(tl.float32)
+    offsets = 0.0 if bias is None else tl.load(bias + experts, experts < EXPERTS)
     if gains is not None:
         factors = tl.load(gains + columns, live, 0.0).to(tl.float32)
     overlap.wait_for_earlier_kernels(OVERLAPPED)
@@ -32,12 +33,12 @@ def lone_logits(
         wide = x.to(tl.float32)
         x = (wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / INPUTS + EPS) * factors).to(x.dtype)
         tl.store(normed + token * INPUTS + columns, x, live & (tl.program_id(0) == 0))
-    tl.store(logits + token * EXPERTS + experts, tl.sum(w * x.to(tl.float32), 1), experts < EXPERTS)
+    tl.store(logits + token * EXPERTS + experts, tl.sum(w * x.to(tl.float32), 1) + offsets, experts < EXPERTS)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def tiled_logits(
-    values, weight, logits, counts, num_tokens,
+    values, weight, bias, logits, counts, num_tokens,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TERMS: tl.constexpr, TILE: tl.constexpr,
     OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
@@ -50,6 +51,8 @@ def tiled_logits(
     overlap.wait_for_earlier_kernels(OVERLAPPED)
     tl.store(counts + experts, 0, (experts < EXPERTS) & (part + tl.program_id(2) == 0))
     sums = tl.zeros([TILE, TILE], tl.float32)
+    if bias is not None:
+        sums += tl.load(bias + experts, (experts < EXPERTS) & (part == 0), 0.0)[None, :]
     for step in range(part, tl.cdiv(INPUTS, TILE), num_parts):
         columns = step * TILE + steps
         x = tl.load(values + columns[None, :], columns[None, :] < INPUTS, 0.0)

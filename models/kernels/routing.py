@@ -32,9 +32,8 @@ class Rule(NamedTuple):
 
 class Choice(NamedTuple):
     logits: Any
-    """FP32 [token, part, expert]. A logit is the sum of its parts and its bias."""
+    """FP32 [token, part, expert]. A logit is the sum of its parts."""
 
-    bias: Any
     correction: Any
     experts: Any = None
     """[token, slot], as are the `shares`. Without them, whoever needs them chooses."""
@@ -124,8 +123,6 @@ def _choose(choice, token, slots, num_parts, PARTS: gl.constexpr, R: gl.constexp
     sums = gl.load(at, real, float("-inf"), cache_modifier=".cg")
     for part in gl.static_range(1, PARTS):
         sums += gl.load(at + part * R.EXPERTS, real & (part < num_parts), 0.0)
-    if choice.bias is not None:
-        sums += gl.load(choice.bias + ids, real, 0.0)
     if R.IS_SOFTMAX:
         scores = gl.exp(sums - gl.max(_flat(sums), 0))
         scores /= gl.sum(_flat(scores), 0)
