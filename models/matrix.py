@@ -12,12 +12,10 @@ import torch
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.kvcache.codecs import decode_nvfp4
 from fmha_serve.models.fp8_scales import BLOCK, FP8, Scales
+from fmha_serve.models.model_config import GROUP_SIZES as GROUP_SIZES
 from fmha_serve.models.model_config import WeightFormat as WeightFormat
 
 E8M0_BIAS = 127
-
-GROUP_SIZES = {WeightFormat.MXFP8: 32, WeightFormat.MXFP4: 32, WeightFormat.NVFP4: 16}
-"""How many inputs share a scale."""
 
 FOUR_BIT = (WeightFormat.MXFP4, WeightFormat.NVFP4)
 

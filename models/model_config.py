@@ -76,6 +76,10 @@ class WeightFormat(StrEnum):
     NVFP4 = "nvfp4"
 
 
+GROUP_SIZES: dict[str, int] = {WeightFormat.MXFP8: 32, WeightFormat.MXFP4: 32, WeightFormat.NVFP4: 16}
+"""How many inputs share a scale."""
+
+
 def of_first_expert(module: str) -> str:
     """The experts of a layer are one stack in one format, so the first speaks for all."""
     return re.sub(r"(?<=\.experts\.)\d+", "0", module)
@@ -98,6 +102,11 @@ class Quantization(Section):
     @property
     def formats(self) -> set[str]:
         return {self.weights} if self.weights else set(self.by_module.values())
+
+    @property
+    def block(self) -> int:
+        """How many inputs of a matrix share a scale, at most. No split over ranks may part them."""
+        return 128 if self.has_blocks else max((GROUP_SIZES.get(each, 1) for each in self.formats), default=1)
 
     def format_of(self, module: str) -> WeightFormat:
         declared = self.weights or self.by_module.get(of_first_expert(module))
