@@ -9,12 +9,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.grammar_reply import ReplyLayout
 from fmha_serve.engine.reply_parser import CallPart, MessagePart, split_undecided
 from fmha_serve.engine.tools import TOOL_NAME, Tool
 
 MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 STOPS = ("<|return|>", "<|call|>")
+
+MAX_CALLS_TIMES_MESSAGES = 1 << 23
+"""For each call, gpt-oss's template looks through all later messages."""
 
 Message = dict[str, Any]
 
@@ -124,16 +128,33 @@ def conversation(messages: Sequence[Message], response_format: Mapping[str, Any]
     rewritten = [{"role": "developer", "content": "\n\n".join(instructions)}] if instructions else []
     for first, *results in turns:
         rewritten += _call_by_call(first, results) if "tool_calls" in first else [first]
+    num_calls = sum("tool_calls" in message for message in rewritten)
+    if num_calls * len(rewritten) > MAX_CALLS_TIMES_MESSAGES:
+        raise RequestError(
+            f"The conversation has {num_calls:,} tool calls among {len(rewritten):,} messages, and this "
+            f"model's limit on their product is {MAX_CALLS_TIMES_MESSAGES:,}. Leave out the oldest turns.",
+            "messages",
+        )
     return rewritten
 
 
 def described(tools: Sequence[Tool]) -> list[Tool]:
-    """The template fails on a tool that has no description."""
-    functions = (tool["function"] for tool in tools)
-    return [
-        {"type": "function", "function": {**each, "description": each.get("description") or ""}}
-        for each in functions
-    ]
+    """The template fails on a missing description, and on a choice whose default is not text."""
+    functions = [{**each["function"]} for each in tools]
+    for function in functions:
+        function["description"] = function.get("description") or ""
+        match function.get("parameters"):
+            case {"properties": {**properties}} as schema:
+                spelled = {name: _with_spelled_default(each) for name, each in properties.items()}
+                function["parameters"] = {**schema, "properties": spelled}
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _with_spelled_default(schema: Any) -> Any:
+    match schema:
+        case {"default": value} if (schema.get("enum") or schema.get("oneOf")) and not isinstance(value, str):
+            return {**schema, "default": json.dumps(value, ensure_ascii=False)}
+    return schema
 
 
 def _format_instructions(response_format: Mapping[str, Any] | None) -> list[str]:

@@ -16,6 +16,7 @@ class SectionParser:
     """Takes out the section and the trailers, and has a `ReplyParser` read the rest.
 
     A call is given once it is whole. One that cannot be read, or names no offered tool, is content.
+    So are markers that text follows, since the model only quotes those.
     """
 
     def __init__(self, layout: ReplyLayout) -> None:
@@ -25,6 +26,10 @@ class SectionParser:
         self._trailers = layout.reasoning.trailers if layout.reasoning else ()
         self._outside = self._markers = (*([markup.opener] if markup else []), *self._trailers)
         self._undecided = ""
+        self._held: list[str] = []
+        """Markers, and blanks around calls: dropped if a call or the end follows, and otherwise text."""
+
+        self._has_answered = self._follows_call = False
         self._call: list[str] | None = None
         self._is_call_cut = False
         self._num_section_calls = 0
@@ -41,10 +46,10 @@ class SectionParser:
         part = MessagePart()
         text, self._undecided = self._undecided + text, ""
         while text:
-            safe, undecided = (text, "") if is_last else split_undecided(text, self._markers)
+            safe, undecided = split_undecided(text, self._markers)
             found = _first_of(self._markers, text)
             # One marker may be the start of another, so one within the undecided ending has to wait.
-            if not found or found.start() >= len(safe):
+            if not found or (found.start() >= len(safe) and not is_last):
                 self._take(safe, part)
                 self._undecided = undecided
                 break
@@ -52,32 +57,48 @@ class SectionParser:
             self._pass(found[0], part)
             text = text[found.end() :]
         if is_last:
+            if not self._is_among_markers:  # There, it is one more that was cut short.
+                self._take(self._undecided, part)
             self._add_prose("", part, is_last=True)
             if self._call is not None and self._markup:
                 part.content += self._markup.call_opener + "".join(self._call)
                 self._is_call_cut = True
         return part
 
+    @property
+    def _is_among_markers(self) -> bool:
+        return self._call is None and (self._follows_call or bool(self._held))
+
     def _take(self, text: str, part: MessagePart) -> None:
         if self._call is not None:
             self._call.append(text)
-        elif self._markers is self._outside:
-            self._add_prose(text, part)
+        elif self._is_among_markers and not text.strip():
+            self._held.append(text)
+        else:
+            self._add_prose("".join([*self._held, text]), part)
+            self._held, self._follows_call = [], False
 
     def _pass(self, marker: str, part: MessagePart) -> None:
-        if not (markup := self._markup) or marker in self._trailers:
-            return
-        if marker == markup.closer:
-            self._markers = self._outside
+        markup = self._markup
+        if not markup or marker in self._trailers or (self._layout.is_answer_shaped and self._has_answered):
+            self._held.append(marker)
         elif marker == markup.call_opener:
+            self._held.clear()
             self._call, self._markers = [], (markup.call_closer,)
+        elif marker == markup.closer:
+            self._held = [] if self._follows_call else [*self._held, marker]
+            self._markers = self._outside
         else:
-            if self._call is not None:
+            if self._call is None:
+                self._held.append(marker)
+            else:
                 self._close_call(markup, "".join(self._call), part)
-            self._call, self._markers = None, (markup.call_opener, markup.closer)
+                self._follows_call = True
+            self._call, self._markers = None, (markup.call_opener, markup.closer, *self._outside)
 
     def _add_prose(self, text: str, part: MessagePart, *, is_last: bool = False) -> None:
         read = self._prose.push(text, is_last=is_last)
+        self._has_answered |= bool(read.content.strip())
         part.reasoning += read.reasoning
         part.content += read.content
         part.calls += read.calls

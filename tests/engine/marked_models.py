@@ -15,12 +15,16 @@ SPECIAL = [
     M3,
 ]
 
-# It has the published template's limits: one message of instructions, and one call in a message.
+# It has the published template's limits: one message of instructions, one call in a message, and text added
+# to descriptions and defaults.
 HARMONY_TEMPLATE = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
     "{% if messages[0].role in ['system', 'developer'] %}"
     "<|start|>developer<|message|>{{ messages[0].content }}<|end|>{% endif %}"
-    "{% for tool in tools or [] %}{{ '// ' + tool.function.description }}{{ tool.function.name }}{% endfor %}"
+    "{% for tool in tools or [] %}{{ '// ' + tool.function.description }}{{ tool.function.name }}"
+    "{% for name, spec in tool.function.get('parameters', {}).get('properties', {}).items() %}"
+    "{% if 'default' in spec and (spec.enum or spec.oneOf) %}{{ name + '=' + spec.default }};{% endif %}"
+    "{% endfor %}{% endfor %}"
     "{% set last = namespace(name='') %}{% for message in messages %}"
     "{% if 'tool_calls' in message %}{% set last.name = message.tool_calls[0].function.name %}"
     "{% if message.content and message.thinking %}{{ raise_exception('both') }}{% endif %}"

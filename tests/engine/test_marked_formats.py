@@ -117,6 +117,7 @@ NATURAL = [
     ),
 ]
 UNKNOWN = f'{M3}<invoke name="other">{M3}</invoke>'
+K2_QUOTE = "Write <|tool_calls_section_begin|> and then <|tool_calls_section_end|> around calls."
 ODD = [
     ("gpt_oss", "No header.", ("", "No header.", [])),
     ("gpt_oss", f"{THOUGHT}<|channel|>fin", ("Hm.", "", [])),
@@ -133,6 +134,10 @@ ODD = [
     ("minimax_m3", m3_calls(("weather", tags(city=7))), ("", "", [("weather", '{"city": "7"}')])),
     ("minimax_m3", m3_calls(("other", "")), ("", UNKNOWN, [])),
     ("minimax_m3", f"So.{M3}<tool_call>\n{UNKNOWN[:24]}", ("", f"So.{UNKNOWN[:24]}", [])),
+    ("minimax_m3", f"So.{M3}<tool_call>\n{UNKNOWN[:16]}", ("", "So.", [])),
+    ("kimi_k2", f"<think>{K2_QUOTE}</think>{K2_QUOTE}", (K2_QUOTE, K2_QUOTE, [])),
+    ("kimi_k2", K2_QUOTE[:38], ("", K2_QUOTE[:38], [])),
+    ("kimi_k3", K3_THOUGHT + k3("response", f"{K3_END} ends it."), ("Hm.", f"{K3_END} ends it.", [])),
 ]
 
 
@@ -158,6 +163,14 @@ def test_damaged_replies_are_read_alike_however_they_are_cut(model, name):
         text = "".join(pieces)[: rng.randrange(1, 600)]
         cuts = sorted(rng.choices(range(len(text) + 1), k=12))
         assert read(layout, [text[a:b] for a, b in pairwise([0, *cuts, None])]) == read(layout, [text]), text
+
+
+def test_a_call_within_a_formatted_answer_is_only_its_text(model):
+    generation = model.ask("minimax_m3", {"response_format": {"type": "json_object"}}, tools=TOOLS)
+    call = m3_calls(("weather_alarm", tags(on="true")))
+    answer = '{"example": "' + call + '"}'
+    assert model.read(generation, answer) == ("", answer, [])
+    assert model.read(generation, f"<mm:think>Hm.</mm:think>{call}") == ("Hm.", "", BOTH[1:])
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -237,6 +250,21 @@ def test_harmony_keeps_every_instruction_call_and_result(model):
         "functions.weather_alarm to=assistant<|channel|>commentary<|message|>set<|end|>",
         "assistant",
     ]
+
+
+@pytest.mark.parametrize(("default", "shown"), [(2, "2"), (None, "null"), ("a", "a")])
+@pytest.mark.parametrize("choices", [{"enum": [2, None, "a"]}, {"oneOf": [{"type": "integer"}]}])
+def test_harmony_shows_a_default_of_any_type(model, choices, default, shown):
+    template = model.intake(TEMPLATES["gpt_oss"]).codec.chat
+    tools = [tool("f", level=choices | {"default": default})]
+    assert f"level={shown};" in template.render(CONVERSATION[:2], tools=tools)
+    assert tools == [tool("f", level=choices | {"default": default})]
+
+
+def test_harmony_bounds_the_work_of_its_template(model):
+    template = model.intake(TEMPLATES["gpt_oss"]).codec.chat
+    with pytest.raises(RequestError, match="3,000 tool calls"):
+        template.render([{"role": "assistant", "tool_calls": calling(*BOTH) * 1500}])
 
 
 def test_kimi_k2_sees_which_function_an_earlier_call_was_of(model):
