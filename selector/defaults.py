@@ -41,5 +41,12 @@ DEFAULT_ORDERS = (
 )
 
 
+def first_name(library: str, case: AttentionCase) -> str:
+    """For a sparse layer, `native` is a second name for the kernels of an `msa` library."""
+    if library == "native" and case.layer.kind is LayerKind.SPARSE:
+        return "msa_prefill" if case.phase is Phase.PREFILL else "msa_decode"
+    return library
+
+
 def default_order(case: AttentionCase) -> tuple[str, ...]:
     return next(row.libraries for row in DEFAULT_ORDERS if row.covers(case))

@@ -36,6 +36,7 @@ class CaseKey(Block):
     query_len: PositiveInt
     page_size: PositiveInt
     kv_dtype: Dtype
+    soft_cap: float | None = None
 
     @classmethod
     def of(cls, case: AttentionCase) -> Self:

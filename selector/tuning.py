@@ -9,7 +9,7 @@ from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.routes import Route
 from fmha_serve.selector.cells import Cell
 from fmha_serve.selector.chain import VARIABLE, Chain
-from fmha_serve.selector.defaults import SLOW_LIBRARY
+from fmha_serve.selector.defaults import SLOW_LIBRARY, first_name
 from fmha_serve.selector.measure import measure
 from fmha_serve.selector.profile import CaseKey, TunedCase
 from fmha_serve.selector.resolve import fixed_library
@@ -61,8 +61,10 @@ def _reason_not_to_measure(name: str, case: AttentionCase, chain: Chain) -> str 
         return "; ".join(map(str, refusals))
     if fixed := fixed_library(case):
         return f"is not timed, since this case must go to {fixed}"
-    if name not in chain.order(list(libraries())):
+    if name not in (allowed := chain.order(list(libraries()))):
         return f"was left out by {VARIABLE}"
+    if name != (first := first_name(name, case)) and first in allowed:
+        return f"is not timed, since it names the same kernels as {first}"
     if library.rounds_queries(case):
         return "is not exact: it rounds queries to FP8"
     if prevents_graphs(Route(case, (), name)):

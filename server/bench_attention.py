@@ -13,6 +13,7 @@ from fmha_serve.core.device import Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.selector.cells import GRAMMAR, SUITES, Cell, Suite, latent_layer, random_cells
 from fmha_serve.selector.costs import cache_bytes, flops
+from fmha_serve.selector.defaults import first_name
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.selector import Selector
 from fmha_serve.server.bench_files import check_file, check_plot_file
@@ -137,7 +138,11 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
     except SetupError:
         selected = None
     refused = {name: [str(refusal) for refusal in library_for(name, case).refusals(case)] for name in names}
-    results, failures = measure(cell, case, [name for name in names if not refused[name]])
+    timed: dict[str, str] = {}  # the same kernels run once, under the selected name if they have it
+    for name in names:
+        if not refused[name] and (name == selected or first_name(name, case) not in timed):
+            timed[first_name(name, case)] = name
+    results, failures = measure(cell, case, list(timed.values()))
     if peer := measure_cudnn(cell, case):
         results.append(peer)
     measured = [

@@ -10,13 +10,13 @@ from fmha_serve import LLM
 from fmha_serve.backends.sdpa import Sdpa
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.batch import BatchLimits
-from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase
+from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import describe_gpu
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.selector import tuning
 from fmha_serve.selector.chain import Chain
 from fmha_serve.selector.measure import Measurement, measure
-from fmha_serve.selector.profile import read_profile
+from fmha_serve.selector.profile import CaseKey, read_profile
 from tests.config.checkpoints import run_cli, write_checkpoint
 from tests.selector.routing import FA2, FA3, LLAMA, XQA, served_by
 from tests.selector.test_profile import FORMAT_1
@@ -133,6 +133,27 @@ def test_speed_alone_does_not_win_on_a_gpu(monkeypatch, sm, phase, kv_dtype, fas
     monkeypatch.setattr(tuning, "measure", dictated)
     case = AttentionCase(LLAMA, phase, 128, kv_dtype, describe_gpu(sm))
     assert tuning.tune_case(case, BatchLimits(8, 512, 2048), Chain()).order == order
+
+
+@pytest.mark.parametrize(
+    ("chain", "timed"), [(Chain(), "msa_decode"), (Chain(("native",), is_exact=True), "native")]
+)
+def test_the_sparse_kernels_are_timed_under_one_name(monkeypatch, chain, timed):
+    monkeypatch.setattr(
+        tuning, "measure", lambda cell, case, names: ([Measurement(name, 1, 0.0) for name in names], {})
+    )
+    layer = LayerSpec(64, 4, 128, kind=LayerKind.SPARSE, sparsity=BlockSparsity(128, 128, 16))
+    case = AttentionCase(layer, Phase.DECODE, 128, Dtype.BF16, describe_gpu(90))
+    assert tuning.tune_case(case, BatchLimits(8, 512, 2048), chain).order == (timed,)
+
+
+def test_a_soft_cap_makes_a_case_of_its_own():
+    """Gemma 2 and Gemma 3 have layers of one shape, and only some libraries take the cap."""
+    plain, capped = (
+        AttentionCase(replace(LLAMA, soft_cap=cap), Phase.DECODE, 32, Dtype.BF16, describe_gpu(90))
+        for cap in (None, 50.0)
+    )
+    assert CaseKey.of(plain) != CaseKey.of(capped)
 
 
 @given(st.integers(1, 4096), st.integers(4, 10**5), st.integers(4, 10**6), st.sampled_from(Phase))

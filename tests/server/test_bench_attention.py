@@ -3,9 +3,11 @@ import json
 import pytest
 
 from fmha_serve.core.case import BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
-from fmha_serve.core.device import CPU
+from fmha_serve.core.device import CPU, describe_gpu
+from fmha_serve.selector import measure
 from fmha_serve.selector.cells import Cell, random_cells
 from fmha_serve.selector.costs import cache_bytes, flops
+from fmha_serve.server import bench_attention
 from fmha_serve.server.cli import main
 
 LAYER = LayerSpec(4, 2, 16)
@@ -50,6 +52,17 @@ def test_every_kind_of_layer_can_be_measured(kind, heads, tmp_path):
         (result,) = row["libraries"]
         assert row["cell"].startswith(kind)
         assert result["error"] < 0.01 and result["tb_per_s"] > 0
+
+
+@pytest.mark.parametrize(("chain", "expected"), [("", "msa_decode"), ("native", "native")])
+def test_the_sparse_kernels_are_timed_once_under_the_selected_name(monkeypatch, chain, expected):
+    timed = []
+    monkeypatch.setenv("TLLM_FMHA_LIBS", chain)
+    monkeypatch.setattr(bench_attention, "detect_device", lambda: describe_gpu(90))
+    monkeypatch.setattr(measure, "measure", lambda cell, case, names: (timed.extend(names) or [], {}))
+    monkeypatch.setattr(measure, "dense_time_us", lambda cell, case: None)
+    assert main(["bench", "attention", "1x8k", "--layer", "sparse", "--kv_dtype", "bf16"]) == 0
+    assert sorted(timed) == [expected, "sdpa"]
 
 
 def test_random_cells_repeat_for_a_seed_and_reach_every_phase():
