@@ -125,9 +125,6 @@ class Grammars:
     def wait_for_tokenizer(self) -> None:
         wait([self._tokenizer])
 
-    def warm_up(self, _: object) -> None:
-        self.wait_for_tokenizer()
-
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # The first mask is the dearest, and every copy inherits the work.

@@ -48,8 +48,9 @@ def _runs(
     probe_page = first_page + min_pages - 1
     requests = requests[full_pages[requests] > probe_page]
     probes = batch.page_ids[batch.page_starts[requests] + probe_page]
-    pages, counts = np.unique(probes, return_counts=True)
-    for page in pages[(counts >= rule.min_requests) & (pages != NULL_PAGE)]:
+    ordered = np.sort(probes)  # most steps share nothing, and end with this
+    later = ordered[rule.min_requests - 1 :]
+    for page in sorted(set(later[later == ordered[: len(later)]].tolist()) - {NULL_PAGE}):
         group = requests[probes == page]
         numbers = np.arange(first_page, full_pages[group].min())
         table = batch.page_ids[batch.page_starts[group, None] + numbers]
