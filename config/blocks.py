@@ -89,6 +89,12 @@ class CudaGraphConfig(Block):
         return (*sorted({size for size in sizes if size < largest}), largest)
 
 
+class CpConfig(Block):
+    cp_type: Annotated[Literal["helix"], ANY_CASE] = "helix"
+    tokens_per_block: PositiveInt | None = None
+    """Helix deals out whole pages, so this only repeats the cache's page size."""
+
+
 class SpeculativeConfig(Block):
     decoding_type: Annotated[Literal["eagle3", "eagle", "mtp", "ngram", "draft_target"], ANY_CASE]
     max_draft_len: PositiveInt = 1

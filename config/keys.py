@@ -51,9 +51,8 @@ KEYS: dict[str, Key] = {
     **_ignored("""
         allreduce_strategy attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
         batch_wait_timeout_ms enable_autotuner enable_lm_head_tp_in_adp
-        enable_locality_domains enable_min_latency enable_tokenization_cache gpus_per_node
-        guided_decoding_backend max_input_len moe_cluster_parallel_size
-        moe_expert_parallel_size moe_tensor_parallel_size num_input_processor_workers
+        enable_locality_domains enable_min_latency enable_tokenization_cache
+        guided_decoding_backend max_input_len moe_cluster_parallel_size num_input_processor_workers
         num_media_load_workers num_postprocess_workers num_serve_frontends prefill_capture_num_tokens
         prefill_cuda_graph_backend print_iter_log torch_compile_config grpc_protocol
     """),
@@ -69,7 +68,7 @@ KEYS: dict[str, Key] = {
     **_ignored("backend load_balancer max_num_tokens use_low_precision_moe_combine", "moe_config."),
     **_ignored("batching_wait_iters enable_balance timeout_iters", "attention_dp_config."),
     **_ignored("capacity_scheduler_policy context_chunking_policy", "scheduler_config."),
-    **_ignored("cp_type tokens_per_block use_nccl_for_alltoall", "cp_config."),
+    **_ignored("use_nccl_for_alltoall", "cp_config."),
     "enable_iter_perf_stats": Key(Fate.IGNORED, ON),
     "return_perf_metrics": Key(Fate.IGNORED, ON),
     "enable_chunked_prefill": Key(Fate.IGNORED, ON),
@@ -77,7 +76,6 @@ KEYS: dict[str, Key] = {
     "telemetry": Key(Fate.IGNORED, OFF),
     "trust_remote_code": Key(Fate.IGNORED, OFF),  # a checkpoint's code never runs
 
-    "modeling_v2": _unserved(*OFF, "auto"),
     "speculative_config.use_relaxed_acceptance_for_thinking": _unserved(*OFF),
     "sparse_attention_config.sparse_disable_index_value": _unserved(*ON),
     "sparse_attention_config.sparse_score_type": _unserved("max"),
@@ -86,7 +84,6 @@ KEYS: dict[str, Key] = {
     "backend": _refused("a backend other than pytorch", "pytorch"),
     "cache_transceiver_config.backend": _DISAGGREGATION,
     "cache_transceiver_config.max_tokens_in_buffer": _DISAGGREGATION,
-    "context_parallel_size": _refused("context parallelism", "1"),
     "custom_module_dirs": _PYTHON_PLUGIN,
     "custom_tokenizer": _PYTHON_PLUGIN,
     "disagg_cluster_uri": _DISAGGREGATION,
@@ -101,7 +98,6 @@ KEYS: dict[str, Key] = {
     "metadata_server_config_file": _DISAGGREGATION,
     "middleware": _PYTHON_PLUGIN,
     "otlp_traces_endpoint": _refused("exporting traces"),
-    "pipeline_parallel_size": _refused("pipeline parallelism", "1"),
     "post_processor_hook": _PYTHON_PLUGIN,
     "server_role": _DISAGGREGATION,
     "speculative_config.use_dynamic_tree": _refused("tree-shaped speculation", *OFF),

@@ -9,10 +9,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationError, field_validator
 
-from fmha_serve.config.blocks import CudaGraphConfig, KvCacheConfig, SparseAttentionConfig, SpeculativeConfig
+from fmha_serve.config.blocks import (
+    CpConfig,
+    CudaGraphConfig,
+    KvCacheConfig,
+    SparseAttentionConfig,
+    SpeculativeConfig,
+)
 from fmha_serve.config.chat_formats import AUTO, unknown_parsers
 from fmha_serve.config.triage import triage
-from fmha_serve.config.values import ANY_CASE, Block, LogLevel, ModelDtype, Text, explain
+from fmha_serve.config.values import (
+    ANY_CASE,
+    Block,
+    DerivedSize,
+    LogLevel,
+    ModelDtype,
+    Modeling,
+    Text,
+    explain,
+)
 from fmha_serve.core.errors import ConfigError
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -52,7 +67,18 @@ class Settings(Block):
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
 
     tensor_parallel_size: PositiveInt = 1
+    pipeline_parallel_size: PositiveInt = 1
+    context_parallel_size: PositiveInt = 1
+    cp_config: CpConfig = CpConfig()
     enable_attention_dp: bool = False
+    moe_expert_parallel_size: DerivedSize = None
+    moe_tensor_parallel_size: DerivedSize = None
+    gpus_per_node: PositiveInt | None = None
+    """The most GPUs to use on each machine. Unset, all that are visible."""
+
+    modeling_v2: Modeling = "auto"
+    """Whether a model target is left unused, used where one fits, or required."""
+
     speculative_config: SpeculativeConfig | None = None
     sparse_attention_config: SparseAttentionConfig | None = None
 

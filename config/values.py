@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from fmha_serve.core.case import Dtype
 
@@ -53,6 +53,14 @@ def _log_level(value: Any) -> str:
     return TRTLLM_LOG_LEVELS.get(level, level)
 
 
+def _derived_size(value: Any) -> Any:
+    return None if str(value).strip() == "-1" else value
+
+
+def _modeling(value: Any) -> Any:
+    return "off" if value is False else _lower(value)  # YAML reads a bare `off` as false
+
+
 ANY_CASE = BeforeValidator(_lower)
 
 Text = Annotated[str, Field(min_length=1)]
@@ -62,6 +70,10 @@ KvDtype = Annotated[Dtype | None, BeforeValidator(_kv_dtype)]
 ModelDtype = Annotated[Dtype | None, BeforeValidator(_model_dtype)]
 """None stands for `auto`."""
 
+DerivedSize = Annotated[PositiveInt | None, BeforeValidator(_derived_size)]
+"""None, which trtllm-serve writes as -1, lets it follow from the other sizes."""
+
+Modeling = Annotated[Literal["off", "auto", "require"], BeforeValidator(_modeling)]
 LogLevel = Annotated[Literal["critical", "error", "warning", "info", "debug"], BeforeValidator(_log_level)]
 
 

@@ -143,8 +143,11 @@ def plan_deployment(
 
 def _unserved(settings: Settings, model: ModelConfig, draft: ModelConfig | None) -> list[str]:
     features = model.unserved()
-    if settings.tensor_parallel_size > 1:
-        features.append(f"more than one GPU (tensor_parallel_size is {settings.tensor_parallel_size})")
+    for key in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):
+        if (size := getattr(settings, key)) > 1:
+            features.append(f"more than one GPU ({key} is {size})")
+    if settings.modeling_v2 == "require":
+        features.append("model targets (modeling_v2 is require)")
     if settings.speculative_config:
         features += unserved_speculation(settings, model, draft)
     return [*features, *(f"the key {key}" for key in settings.unserved_keys)]

@@ -16,7 +16,7 @@ FILES = {
     "deepseek-r1-throughput": ("DeepSeek-R1", [], TABLE),
     "gpt-oss-120b-b200-1k1k-conc256": ("gpt-oss-120b", [], TABLE),
     "gpt-oss-120b-latency": ("gpt-oss-120b", [], TABLE),
-    "kimi-k3-helix16-gen": ("Kimi-K3", [], "context_parallel_size asks for context parallelism"),
+    "kimi-k3-helix16-gen": ("Kimi-K3", [], "asks for disaggregated serving"),
     "llama-4-maverick-eagle3": ("Llama-3.1-8B", [DRAFT], TABLE),
     "llama-4-scout": ("Llama-3.1-8B", [], TABLE),
     "minimax-m3-rubin-tp2-eagle3": ("MiniMax-M3-NVFP4", [M3_DRAFT], TABLE),

@@ -64,7 +64,7 @@ def test_the_table_shows_all_that_the_json_holds(tmp_path, capsys, monkeypatch):
         (["check", "MODEL", "--sm", "90", "--device", "cpu"], "Remove one of them"),
         (["check", "MODEL", "--config", "absent.yaml"], "Cannot read the configuration file"),
         (["check", "MODEL", "--set", "port"], "KEY=VALUE"),
-        (["MODEL", "--pp_size", "2"], "pipeline parallelism"),
+        (["MODEL", "--max_beam_width", "2"], "beam search"),
         (["disaggregated", "-c", "x.yaml"], "`disaggregated` is not supported"),
         (["bench", "everything"], "invalid choice"),
     ],
