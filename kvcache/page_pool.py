@@ -32,9 +32,8 @@ class PagePool:
         return page
 
     def offer(self, page: int, key: Key) -> None:
-        """Indexes a page, unless another has the same contents."""
-        if self.page_of.setdefault(key, page) == page:
-            self._key_of[page] = key
+        self._key_of[page] = key
+        self._index(page)
 
     def share(self, key: Key) -> int:
         page = self.page_of[key]
@@ -50,9 +49,25 @@ class PagePool:
             if self._holders[page]:
                 continue
             self.num_free += 1
-            if page not in self._key_of:
-                self._empty.append(page)
+            if page not in self._key_of or not self._index(page):
+                self._forget(page)
                 continue
             self._evictable[page] = None
             if evict_first:
                 self._evictable.move_to_end(page, last=False)
+
+    def _index(self, page: int) -> bool:
+        """Has its key find a page, unless that finds another which somebody holds.
+
+        An idle copy gives way: it would be evicted first, and cut off all the pages that follow it.
+        """
+        key = self._key_of[page]
+        if (other := self.page_of.setdefault(key, page)) in self._evictable:
+            del self._evictable[other]
+            self._forget(other)
+            self.page_of[key] = page
+        return self.page_of[key] == page
+
+    def _forget(self, page: int) -> None:
+        self._key_of.pop(page, None)
+        self._empty.append(page)

@@ -60,7 +60,9 @@ class AllocatorAgainstModel(RuleBasedStateMachine):
         self.allocator.release(sequence.lease)
         assert not sequence.lease.pages[0]
         sequence.num_written = 0
-        self.idle += [p for p in reversed(pages) if p in self.offered.values() and p not in self.held()]
+        for page in reversed(pages):
+            if page in self.written and page not in self.held() and self.claim(page):
+                self.idle.append(page)
         if not comes_back:
             self.sequences.remove(sequence)
 
@@ -73,8 +75,16 @@ class AllocatorAgainstModel(RuleBasedStateMachine):
             for number in range(sequence.num_written // PAGE_SIZE, num_tokens // PAGE_SIZE):
                 page = sequence.lease.pages[0][number]
                 self.written[page] = sequence.content(number)
-                self.offered.setdefault(sequence.content(number), page)
+                self.claim(page)
             sequence.num_written = num_tokens
+
+    def claim(self, page):
+        """Of pages with equal contents, one that is held is found, and an idle one is dropped."""
+        content = self.written[page]
+        if (other := self.offered.setdefault(content, page)) in self.idle:
+            self.idle.remove(other)
+            self.offered[content] = page
+        return self.offered[content] == page
 
     def attach(self, sequence):
         pages = []
@@ -176,6 +186,12 @@ def test_a_place_where_prompts_branch_is_kept_once_it_has_been_missed():
     allocator, shared = with_windows(30), list(range(100, 150))
     _, second, *later = (served(allocator, shared + [own] * 40) for own in range(4))
     assert 32 <= second < 50 and later == [50, 50]
+
+
+def test_a_prefix_that_was_computed_again_for_its_window_stays_cached():
+    allocator = PageAllocator([22, 6], 2, [PageGroup(2), PageGroup(2, window=5, pool=1)])
+    first, branch = list(range(41)), [*range(6), *range(100, 135)]
+    assert [served(allocator, tokens) for tokens in (first, branch, branch)] == [0, 0, 40]
 
 
 def test_with_windows_alone_a_hit_needs_no_earlier_page():
