@@ -1,6 +1,5 @@
 """Launches the kernels of `native` for recurrent layers. Each is compiled once, whatever the batch."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,16 +21,14 @@ MAX_GRID_HEIGHT = 65535
 PADDED_PROGRAMS = 1024
 """A padded step may hold any number of requests, so this many programs take turns at them."""
 
+CHUNK = 16
+"""32 shortens the scan by an eighth, but takes a quarter more time to prepare."""
 
-@dataclass(frozen=True)
-class Tiling:
-    chunk: int = 16
-    stages: int = 4
-    scan_warps: int = 8
-    decode_warps: int = 8
-    chunk_registers: int | None = None
-    scan_registers: int | None = None
-    decode_registers: int | None = None
+CHUNK_REGISTERS = 128
+"""Four programs then share an SM, which gains more than the few spills cost."""
+
+SCAN_STAGES = 3
+STATE_ROWS_PER_WARP = 16
 
 
 class _Work:
@@ -53,24 +50,14 @@ class _Work:
 
 
 class DecodeKernel(Kernel):
-    def __init__(self, case: AttentionCase, limits: BatchLimits, tiling: Tiling = Tiling()) -> None:
+    def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
         self._requests = _Work(case, limits.max_rows(case))
-        self._constants = _constants(case) | {
-            "num_warps": max(1, tiling.decode_warps * case.layer.head_dim // 128),
-            "maxnreg": tiling.decode_registers,
-        }
+        self._constants = _constants(case) | {"num_warps": case.layer.head_dim // STATE_ROWS_PER_WARP}
 
     def plan(self, batch: Batch) -> None:
         self._requests.plan(batch, spans.request_table(batch, 1))
 
-    def run(
-        self,
-        query: DeltaQuery,
-        pages: LayerPages,
-        out: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-        stats: torch.Tensor | None = None,
-    ) -> None:
+    def run(self, query: DeltaQuery, pages: LayerPages, out: torch.Tensor, *_: Any, **__: Any) -> None:
         decode_step[self._requests.grid](
             _layer(query, pages),
             query.strength,
@@ -82,32 +69,25 @@ class DecodeKernel(Kernel):
 
 
 class PrefillKernel(Kernel):
-    def __init__(self, case: AttentionCase, limits: BatchLimits, tiling: Tiling = Tiling()) -> None:
-        self._tiling, self._max_requests = tiling, limits.max_requests
+    def __init__(self, case: AttentionCase, limits: BatchLimits) -> None:
+        self._max_requests = limits.max_requests
         self._requests = _Work(case, limits.max_requests)
         self._chunks = _Work(case, self._most_chunks(limits.max_tokens))
-        self._constants = _constants(case) | {"CHUNK": tiling.chunk}
+        self._constants = _constants(case) | {"CHUNK": CHUNK}
 
     def _most_chunks(self, num_tokens: int) -> int:
-        return min(num_tokens, num_tokens // self._tiling.chunk + self._max_requests)
+        return min(num_tokens, num_tokens // CHUNK + self._max_requests)
 
     def plan(self, batch: Batch) -> None:
-        self._requests.plan(batch, spans.request_table(batch, self._tiling.chunk))
-        self._chunks.plan(batch, spans.chunk_table(batch, self._tiling.chunk))
+        self._requests.plan(batch, spans.request_table(batch, CHUNK))
+        self._chunks.plan(batch, spans.chunk_table(batch, CHUNK))
 
-    def run(
-        self,
-        query: DeltaQuery,
-        pages: LayerPages,
-        out: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-        stats: torch.Tensor | None = None,
-    ) -> None:
-        (rows, heads, dim), tiling, layer = out.shape, self._tiling, _layer(query, pages)
+    def run(self, query: DeltaQuery, pages: LayerPages, out: torch.Tensor, *_: Any, **__: Any) -> None:
+        (rows, heads, dim), layer = out.shape, _layer(query, pages)
         # Their sizes follow the rows alone, so that the start-up's largest step measures the worst case.
         prepared = (
             out.new_empty(rows, heads, TERMS.value, dim, dtype=torch.float16),
-            out.new_empty(rows, heads, tiling.chunk, dtype=torch.float16),
+            out.new_empty(rows, heads, CHUNK, dtype=torch.float16),
             out.new_empty(self._most_chunks(rows), heads, dim, dtype=torch.float32),
         )
         prepare_chunks[self._chunks.grid](
@@ -116,9 +96,9 @@ class PrefillKernel(Kernel):
             query.strength.stride(0),
             *prepared,
             self._chunks.table,
-            LEVELS=tiling.chunk.bit_length() - 1,
+            LEVELS=CHUNK.bit_length() - 1,
             num_warps=dim // CHANNELS_PER_WARP,
-            maxnreg=tiling.chunk_registers,
+            maxnreg=CHUNK_REGISTERS,
             **self._constants,
         )
         scan_chunks[self._requests.grid](
@@ -126,9 +106,8 @@ class PrefillKernel(Kernel):
             *prepared,
             out,
             self._requests.table,
-            STAGES=tiling.stages,
-            maxnreg=tiling.scan_registers,
-            num_warps=max(1, tiling.scan_warps * dim // 128),
+            STAGES=SCAN_STAGES,
+            num_warps=dim // STATE_ROWS_PER_WARP,
             **self._constants,
         )
 

@@ -1,7 +1,7 @@
 """Delta attention in plain torch and FP32, one request at a time. It runs anywhere."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,14 +52,7 @@ class PlainKernel(Kernel):
     def plan(self, batch: Batch) -> None:
         self._batch = batch
 
-    def run(
-        self,
-        query: DeltaQuery,
-        pages: LayerPages,
-        out: torch.Tensor,
-        sinks: torch.Tensor | None = None,
-        stats: torch.Tensor | None = None,
-    ) -> None:
+    def run(self, query: DeltaQuery, pages: LayerPages, out: torch.Tensor, *_: Any, **__: Any) -> None:
         batch, weights = self._batch, query.weights
         for request, page in enumerate(batch.page_ids.tolist()):
             rows = slice(*batch.query_starts[request : request + 2])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fmha_serve.backends.library import Kernel
-from fmha_serve.backends.probe import SCALES, Probe
+from fmha_serve.backends.probe import Probe
 from fmha_serve.backends.recurrent.plain import PlainKernel, Tokens
 from fmha_serve.backends.recurrent.query import DeltaQuery, DeltaWeights
 from fmha_serve.core.batch import NULL_PAGE, STATE_PAGE_SIZE, Batch
@@ -35,8 +35,7 @@ class RecurrentProbe(Probe):
         *,
         num_layers: int = 1,
         graphed: bool = False,
-        shared_len: int = 0,
-        scales: tuple[float, float] = SCALES,
+        **_: object,  # a state is neither shared nor scaled
     ) -> None:
         case = route.case
         self._layer, self.num_pages, self.sinks = case.layer, len(requests), None

@@ -1,5 +1,8 @@
 """Both libraries for recurrent layers, against delta attention over whole sequences in FP64."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -224,3 +227,20 @@ def test_the_probe_notices_a_state_that_was_not_stored():
     assert probe.error(out) < MAX_ERROR
     probe.layers[0].keys.data.copy_(before)
     assert probe.error(out) > 0.1
+
+
+def test_the_kernels_compile_for_the_gpu_with_the_least_shared_memory(request):
+    script = """if True:
+        from tests.backends.compile_only import compile_without_running
+        compile_without_running(86, lambda compiled: print(compiled.metadata.shared))
+        from tests.backends import test_recurrent as tests
+        tests.DEVICE = tests.gpu_on_cpu(86)
+        layer = tests.Layer("native", heads=16, dim=128, dtype=tests.Dtype.BF16)
+        for phase in layer.kernels:
+            layer.step(phase, [(1, layer.sequence(1), 0, 1)])
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    sizes = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment, cwd=request.config.rootpath
+    )
+    assert len(sizes.split()) == 3 and max(map(int, sizes.split())) <= 99 * 1024

@@ -61,6 +61,7 @@ def prepare_chunks(
     for number in tl.range(gl.program_id(1), num_chunks, gl.num_programs(1), disable_licm=True):
         span = tokens.read_span(chunks, number)
         own = span.place + along(1, CHUNK, ROWS)
+        _prefetch_inputs(layer, span, head, S, CHUNK)
         log_decay = gl.maximum(tokens.log2_decay(layer, span, own, head, channels), _LEAST_LOG2_DECAY)
         log_decay = _right(log_decay.to(gl.float16), MMA)
         query = gl.convert_layout(
@@ -119,6 +120,19 @@ def prepare_chunks(
 def _dims(LAYOUT: gl.constexpr):
     warps = gl.arange(0, gl.num_warps(), gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
     return per_run(warps, LAYOUT) * _SHARE + along(2, _SHARE, LAYOUT)
+
+
+@gluon.jit
+def _prefetch_inputs(layer, span, head, S: gl.constexpr, CHUNK: gl.constexpr):
+    """Barriers keep the loads of queries, keys and values apart, so each would wait for memory in turn."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1], [32 // gl.num_warps(), gl.num_warps()], [gl.num_warps(), 1], [1, 0]
+    )
+    own = gl.minimum(span.place + gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), span.length - 1)
+    shares = gl.arange(0, gl.num_warps(), gl.SliceLayout(0, LAYOUT))[None, :] * _SHARE
+    at = layer.inputs + (span.first_row + own[:, None]) * layer.inputs_stride + shares
+    for part in gl.static_range(3):
+        overlap.prefetch(at + (part * S.HEADS + head) * S.DIM)
 
 
 @gluon.jit

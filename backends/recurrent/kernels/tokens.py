@@ -72,21 +72,16 @@ def sigmoid(values):
 
 
 @triton.jit
-def _history_at(layer, span, taps, part, channels, S: tl.constexpr):
-    WIDTH: tl.constexpr = S.HEADS * S.DIM
-    return layer.histories + span.page * ((S.TAPS - 1) * 3 * WIDTH) + ((taps * 3 + part) * WIDTH + channels)
+def _history_at(layer, span, tap, S: tl.constexpr):
+    return layer.histories + (span.page * (S.TAPS - 1) + tap) * (3 * S.HEADS * S.DIM)
 
 
 @triton.jit
 def _load_inputs(layer, span, tokens, part, channels, is_live, S: tl.constexpr):
     """Tokens count from the span's first. Those before it are in the page, or else zero."""
-    in_step = (
-        layer.inputs + (span.first_row + tokens) * layer.inputs_stride + (part * S.HEADS * S.DIM + channels)
-    )
-    in_page = _history_at(layer, span, tokens + (S.TAPS - 1), part, channels, S)
-    # Two loads, since one from a choice of pointers would not be of whole vectors.
-    own = tl.load(in_step, is_live & (tokens >= 0), 0.0)
-    return tl.load(in_page, is_live & (tokens < 0) & span.reads_page, own)
+    in_step = layer.inputs + (span.first_row + tokens) * layer.inputs_stride
+    rows = tl.where(tokens >= 0, in_step, _history_at(layer, span, tokens + (S.TAPS - 1), S))
+    return tl.load(rows + channels + part * S.HEADS * S.DIM, is_live & ((tokens >= 0) | span.reads_page), 0.0)
 
 
 @triton.jit
@@ -151,4 +146,5 @@ def load_last_inputs(layer, span, channels, S: tl.constexpr):
 @triton.jit
 def store_last_inputs(last_inputs, layer, span, channels, S: tl.constexpr):
     for row in tl.static_range((S.TAPS - 1) * 3):
-        tl.store(_history_at(layer, span, row // 3, row % 3, channels, S), last_inputs[row], span.writes_page)
+        at = _history_at(layer, span, row // 3, S) + channels + row % 3 * S.HEADS * S.DIM
+        tl.store(at, last_inputs[row], span.writes_page)
