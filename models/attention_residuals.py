@@ -35,10 +35,7 @@ def mix_and_norm(
     if residual.is_cuda:
         from fmha_serve.models.kernels import residual_mix  # a CPU install has no Triton
 
-        mixed: tuple[torch.Tensor, torch.Tensor] = residual_mix.mix_and_norm(
-            snapshots, residual, addend, scorer, norm, is_persistent
-        )
-        return mixed
+        return residual_mix.mix_and_norm(snapshots, residual, addend, scorer, norm, is_persistent)
     updated = residual if addend is None else residual + addend
     candidates = torch.cat([snapshots, updated[None]]).float()
     scores = F.rms_norm(candidates, candidates.shape[-1:], eps=scorer.eps) @ scorer.weight

@@ -77,7 +77,7 @@ def test_the_kernel_mixes_as_defined_at_a_small_width(monkeypatch, candidates, h
     if not ON_GPU:
         card = types.SimpleNamespace(multi_processor_count=2)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    given = problem(candidates, 5, 96, has_addend, "cuda" if ON_GPU else "cpu", torch.float16)
+    given = problem(candidates, 5, 336, has_addend, "cuda" if ON_GPU else "cpu", torch.float16)
     assert_right(given, *residual_mix.mix_and_norm(*arguments(given), is_persistent))
 
 
