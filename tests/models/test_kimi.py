@@ -64,6 +64,8 @@ K3_TEXT = KIMI_LINEAR | {
         "gate_lower_bound": -5.0,
         "use_full_rank_gate": True,
     },
+    # In BF16, a near tie between experts can go either way, and a state carries that to all later tokens.
+    "first_k_dense_replace": 3,
     "q_lora_rank": 32,
     "mla_use_output_gate": True,
     "hidden_act": "situ",
@@ -116,8 +118,11 @@ def test_k3_matches_its_mathematics(k3):
 
 
 def test_k3_serves_more_requests_than_it_has_states_with_an_fp8_cache(k3):
-    reference, folder = k3
-    engine = start_engine(folder, {"dtype": "fp8"}, max_batch_size=3, max_num_tokens=40, **PLATFORM)
+    reference, folder = copy.copy(k3[0]), k3[1]
+    every_expert = {"num_experts_per_token": K3_TEXT["num_experts"]}  # rounding then changes no choice
+    reference.config = K3_TEXT | every_expert
+    keys = PLATFORM | {"max_batch_size": 3, "max_num_tokens": 40, "model_kwargs": every_expert}
+    engine = start_engine(folder, {"dtype": "fp8"}, **keys)
     prompts = random_prompts(1, 50, 2, 17, 3, 33)
     assert_matches(reference, prompts, generate(engine, prompts, greedy(8, logprobs=20)), rounded_error=0.06)
 
