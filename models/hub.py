@@ -42,7 +42,10 @@ def weight_files(model: str, revision: str | None = None) -> list[Path]:
     """The checkpoint's safetensors files. A download shows its progress."""
     # Going by the index leaves out the second copy of the weights that some repositories hold.
     index = read_json(config_folder(model, revision, also=[WEIGHT_INDEX]) / WEIGHT_INDEX)
-    names = sorted(set(index.get("weight_map", {}).values())) or [SINGLE_WEIGHT_FILE]
+    files = index.get("weight_map", {})
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ConfigError(f"The weight_map in {WEIGHT_INDEX} of {model} must name a file for each tensor.")
+    names = sorted(set(files.values())) or [SINGLE_WEIGHT_FILE]
     folder = _fetch(model, revision, [glob.escape(name) for name in names], progress=True)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ConfigError(

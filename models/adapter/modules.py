@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from transformers.utils.logging import disable_progress_bar
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.models.adapter.describe import transformers_config
 from fmha_serve.models.families.adapted import Adapted
+from fmha_serve.models.hub import weight_files
+from fmha_serve.models.tensor_files import UNQUANTIZED, list_tensors
 from fmha_serve.models.weights import Checkpoint, Weights
 
 SERVING = "fmha_serve"
@@ -18,6 +21,8 @@ SERVING = "fmha_serve"
 
 INSPECTING = "fmha_serve_inspecting"
 """The same, but each mask has its `rule`: a function of (batch, head, query, key) indices."""
+
+_CHECK = "Check that the checkpoint is complete, and that config.json and model_kwargs match it."
 
 
 class Call(NamedTuple):
@@ -85,25 +90,41 @@ def _run(forward: Any, attend: Attend, **inputs: torch.Tensor) -> Any:
 
 
 def _read(own_config: Any, weights: Checkpoint, options: dict[str, Any]) -> Any:
-    # transformers reads the files, since it alone knows each model's renamed, tied and fused tensors.
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        weights.folder,
-        config=own_config,
-        trust_remote_code=False,
-        use_safetensors=True,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **options,
-    )
+    _refuse_quantized(weights.folder)
+    try:
+        # transformers reads the files, since it alone knows each model's renamed, tied and fused tensors.
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            weights.folder,
+            config=own_config,
+            trust_remote_code=False,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    except RuntimeError as error:  # as where one of the experts that it stacks is missing
+        raise ConfigError(
+            f"transformers cannot load the weights in {weights.folder}. {_CHECK}\nThe cause: {error}"
+        ) from error
     model, report = loaded
     # It would fill these with random numbers.
     if faulty := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise ConfigError(
             f"The weights in {weights.folder} lack {faulty[0]}, or hold it in another shape "
-            f"({len(faulty)} such in all). Check that the checkpoint is complete, and that config.json and "
-            "model_kwargs match it."
+            f"({len(faulty)} such in all). {_CHECK}"
         )
     return model
+
+
+def _refuse_quantized(folder: Path) -> None:
+    """Where config.json does not declare them, transformers would take the codes for the weights."""
+    for path in weight_files(str(folder)):
+        for name, stored in list_tensors(path).items():
+            if name.endswith(".weight") and stored.dtype not in (*UNQUANTIZED, "F64"):
+                raise ConfigError(
+                    f"{name} in {folder} is stored as {stored.dtype}, but the transformers adapter takes no "
+                    "quantized weights. Use the model's unquantized checkpoint."
+                )
 
 
 def _fix_frequencies(module: Any) -> None:

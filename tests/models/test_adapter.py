@@ -8,12 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.models.build import build_model, is_capturable
 from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.hub import WEIGHT_INDEX, weight_files
 from fmha_serve.models.weights import RandomWeights
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import PLATFORM, assert_serves_like, logits_by, logprob_errors
@@ -136,6 +138,26 @@ def test_weights_are_never_made_up(changes, tmp_path):
     save_adapted("olmo", tmp_path)
     with pytest.raises(ConfigError, match=r"lack model\.layers"):
         start_engine(tmp_path, model_kwargs=changes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [(torch.int8, "stored as I8"), (torch.float8_e4m3fn, "stored as F8_E4M3"), (None, "is complete")],
+)
+def test_an_expert_that_is_quantized_undeclared_or_missing_is_refused(dtype, message, tmp_path):
+    save_adapted("mixtral", tmp_path)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    weight = tensors.pop(name := "model.layers.0.block_sparse_moe.experts.2.w1.weight")
+    save_file(tensors | ({name: weight.to(dtype)} if dtype else {}), tmp_path / "model.safetensors")
+    with pytest.raises(ConfigError, match=message):
+        start_engine(tmp_path)
+
+
+@pytest.mark.parametrize("weight_map", [["model.safetensors"], {"lm_head.weight": None}])
+def test_a_damaged_index_is_named(weight_map, tmp_path):
+    (tmp_path / WEIGHT_INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ConfigError, match="must name a file for each tensor"):
+        weight_files(write_config(tmp_path, {}))
 
 
 def with_random_weights(config, device="cpu"):
