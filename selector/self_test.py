@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from fmha_serve.backends.family_kernels import NativeLoadError
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
 from fmha_serve.backends.probes import probe_class
@@ -90,6 +91,8 @@ def _requests(route: Route, limits: BatchLimits, long: int) -> list[tuple[int, i
 def _noting_failure(route: Route, faults: list[str]) -> Iterator[None]:
     try:
         yield
+    except NativeLoadError:
+        raise  # the installation is at fault, and another route would hide that
     except SetupError as error:
         faults.append(_fault(route, f"cannot be built. {error}"))
     except Exception as error:  # a kernel library can fail in any way, and the next route is still tried

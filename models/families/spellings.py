@@ -14,7 +14,7 @@ OLD_NAMES = {
 INPUT_KEYS = ("architectures", "eos_token_id", "quantization_config", "rope_parameters", "rope_theta")
 """Keys that are read here and are not fields of `ModelConfig`."""
 
-DERIVED_FIELDS = ("architecture", "eos_token_ids", "quantization", "rope")
+DERIVED_FIELDS = ("architecture", "eos_token_ids", "is_target", "quantization", "rope")
 """Fields of `ModelConfig` that are not keys of config.json."""
 
 KV_CACHE_SCHEMES = {"float8": "fp8", "float4": "nvfp4"}
@@ -56,6 +56,7 @@ def completed(keys: Tree, generation: Tree, modelopt: Tree) -> Tree:
     return keys | {
         "rope_parameters": _without_unset(rope) | _without_unset(keys.get("rope_parameters", {})),
         "eos_token_ids": [*_listed(keys.get("eos_token_id")), *_listed(generation.get("eos_token_id"))],
+        "is_target": False,
         "quantization": _quantization(modelopt.get("quantization", {}) | keys.get("quantization_config", {})),
     }
 

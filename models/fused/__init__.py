@@ -1,0 +1,1 @@
+"""Each target's ops, and the parts of its model that call them. Only that target imports its module."""
