@@ -20,7 +20,7 @@ from tests.engine.oracle import BF16_ERROR, EXACT_ERROR, HAS_GPU, PLATFORM, asse
 from tests.models.deepseek_models import V2, V2_LITE, V3, Mtp, build, publish
 
 MTP = {"decoding_type": "MTP", "max_draft_len": DRAFT_LEN}
-FP8_ERROR = 0.2
+FP8_ACTIVATIONS_ERROR, FP8_CACHE_ERROR = 0.1, 0.05
 
 
 @pytest.mark.parametrize("keys", [V2_LITE, V2, V3], ids=["V2-Lite", "V2", "V3"])
@@ -37,7 +37,9 @@ def test_block_fp8_weights_with_mtp(tmp_path):
         layer.self_attn.kv_a_proj_with_mqa.weight.data[256:] /= 2
         layer.self_attn.kv_b_proj.weight.data[128:256, :128] /= 4
     publish(model, V3, tmp_path, fp8=True, more=Mtp(model, V3).tensors())
-    assert_serves_like(logits_by(model), tmp_path, rounded_error=FP8_ERROR, speculative_config=MTP)
+    assert_serves_like(
+        logits_by(model), tmp_path, rounded_error=FP8_ACTIVATIONS_ERROR, speculative_config=MTP
+    )
 
 
 def test_an_fp8_cache_keeps_latents_whose_gains_are_far_outside_its_range(tmp_path):
@@ -46,7 +48,7 @@ def test_an_fp8_cache_keeps_latents_whose_gains_are_far_outside_its_range(tmp_pa
         layer.self_attn.kv_a_layernorm.weight.data *= gain
         layer.self_attn.kv_b_proj.weight.data /= gain
     publish(model, V3, tmp_path)
-    assert_serves_like(logits_by(model), tmp_path, cache={"dtype": "fp8"}, rounded_error=FP8_ERROR)
+    assert_serves_like(logits_by(model), tmp_path, cache={"dtype": "fp8"}, rounded_error=FP8_CACHE_ERROR)
 
 
 def test_mtp_drafts_as_its_plain_statement_does_and_changes_no_output(tmp_path):
