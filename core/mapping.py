@@ -39,6 +39,13 @@ class Share:
         """The same, counted in the channels of members that are so wide."""
         return Share(self.whole * width, self.start * width, self.stop * width)
 
+    def in_runs_of(self, width: int) -> "Share":
+        """The runs that it reaches into."""
+        return Share(-(-self.whole // width), self.start // width, -(-self.stop // width))
+
+    def cuts_a_run_of(self, width: int) -> bool:
+        return bool(self.start % width or (self.stop % width and self.stop < self.whole))
+
     @property
     def is_whole(self) -> bool:
         return len(self) == self.whole
@@ -54,6 +61,10 @@ class Share:
 
 Size = int | Share
 """An axis of a stored tensor. A number stands for all of it."""
+
+
+def extent(size: Size) -> int:
+    return size if isinstance(size, int) else len(size)
 
 
 class Axis(StrEnum):

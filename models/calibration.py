@@ -7,10 +7,13 @@ transform, so with them the values are only brought into the cache's range, thro
 Latent and recurrent layers are left as they are.
 
 The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
-model's outlier channels are much the same for any input.
+model's outlier channels are much the same for any input. All ranks make that pass together, and each
+fits the heads that it has. Under Helix, ranks merge results that each has made of its own pages, so their
+values are only scaled.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol, TypeVar, cast
 
 import numpy as np
@@ -76,8 +79,11 @@ def calibrate(
         for layer in layers
         if layer.kv_dtype.is_quantized and layer.spec.kind in KINDS_WITH_KV_HEADS
     }
-    if not quantized:
+    in_all_stages = torch.tensor([len(quantized)], device=model.device)
+    model.ranks.pipeline.sum(in_all_stages)
+    if not in_all_stages:
         return model
+    first = model.first_layer + model.ranks.mapping.layers(model.config.num_hidden_layers).start
     positions = torch.arange(NUM_TOKENS, device=model.device)
     turns = model.rotary.turns(spread_positions(model.config.context_length, model.device) - positions)
     turns /= turns[0, 0].real.item()  # the first does not turn, so that is YaRN's gain, which the heads have
@@ -85,7 +91,7 @@ def calibrate(
 
     def observe(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         if index in quantized:
-            attention = model.layers[index - model.first_layer].attention
+            attention = model.layers[index - first].attention
             assert isinstance(attention, SelfAttention)
             heads, kv_heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns), key.shape[1]
             peak = _peak(attention, heads[:, -kv_heads:], 0)
@@ -93,7 +99,7 @@ def calibrate(
             transform = fit_keys(heads, kv_heads, centres=not quantized[index].has_sinks, peak=peak)
             fitted.append((attention, transform, _fit_values(attention, value.float())))
 
-    run = forward or cast(Decoder, model).forward
+    run = forward or partial(forward_in_stages, cast(Decoder, model))
     run(
         sample_tokens(model.config.vocab_size, model.device), positions, OnePrompt(model, NUM_TOKENS, observe)
     )
@@ -105,6 +111,21 @@ def calibrate(
             key_scale, value_scale = attention.kv_scales or (1.0, 1.0)
             attention.kv_scales = key_scale, value_scale / float(value_gain)
     return model
+
+
+def forward_in_stages(
+    decoder: Decoder, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention
+) -> torch.Tensor:
+    """One pass, for which each stage of a pipeline waits for the one before."""
+    pipeline, engines = decoder.ranks.pipeline, decoder.incoming
+    if decoder.incoming_width:
+        decoder.incoming = decoder.embedding.new_empty(len(tokens), decoder.incoming_width)
+        pipeline.receive(decoder.incoming, pipeline.index - 1)
+    hidden = decoder.forward(tokens, positions, attention)
+    decoder.incoming = engines
+    if decoder.outgoing_width:
+        pipeline.send(hidden, pipeline.index + 1)
+    return hidden
 
 
 def sample_tokens(vocab_size: int, device: torch.device) -> torch.Tensor:

@@ -1,18 +1,22 @@
 """The decoder of every family. What differs between them is in their `ModelConfig`."""
 
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 
 import torch
 import torch.nn.functional as F
 
 from fmha_serve.core.case import LayerKind, LayerSpec
+from fmha_serve.core.mapping import Share, Size
+from fmha_serve.models.families.targets import fused_mixer
 from fmha_serve.models.feed_forward import load_feed_forward
-from fmha_serve.models.linear import plain_linear
+from fmha_serve.models.linear import Linear, plain_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, Mixer, load_norm
 from fmha_serve.models.rope import Rotary
-from fmha_serve.models.stream import Stream, load_stream
+from fmha_serve.models.split_products import joined, summed
+from fmha_serve.models.stream import Stream, load_stream, stream_width
 from fmha_serve.models.weights import Weights
 
 Tap = Callable[[int, torch.Tensor], object]
@@ -31,13 +35,16 @@ class Layer:
     def __init__(
         self, config: ModelConfig, weights: Weights, number: int, index: int, spec: LayerSpec
     ) -> None:
-        """`number` is its place in the checkpoint, and `index` its place in the cache."""
-        name, self._number, self.spec = f"model.layers.{number}", number, spec
-        mixer = resolve_name(f"fmha_serve.models.{_MIXERS[spec.kind]}")
+        """`number` is its place in the checkpoint, and `index` its place in the cache. `spec` is whole."""
+        name, self._number, self.index = f"model.layers.{number}", number, index
+        self.spec = weights.ranks.mapping.layer(spec)
+        mixer = resolve_name(f"fmha_serve.models.{fused_mixer(config, spec.kind) or _MIXERS[spec.kind]}")
         self.attention_norm = load_norm(config, weights, f"{name}.input_layernorm")
         self.attention: Mixer = mixer(config, weights, f"{name}.self_attn", index, spec)
         self.feed_forward_norm = load_norm(config, weights, f"{name}.post_attention_layernorm")
         self.feed_forward = load_feed_forward(config, weights, name, number)
+        self._add_mixed = summed(self.attention.output.add_to, weights.ranks.tensor)
+        self._add_fed = summed(self.feed_forward.add_to, weights.ranks.tensor)
 
     def __call__(
         self, stream: Stream, turns: torch.Tensor, attention: Attention, rows: torch.Tensor | None = None
@@ -47,35 +54,53 @@ class Layer:
         if rows is not None:
             mixed = mixed[rows]
             stream.keep(rows)
-        self.attention.output.add_to(stream.residual, mixed)
+        self._add_mixed(stream.residual, mixed)
         values, norm = stream.before_feed_forward(self._number, self.feed_forward_norm)
-        self.feed_forward.add_to(stream.residual, values, norm)
+        self._add_fed(stream.residual, values, norm)
 
 
 class Decoder:
+    """One rank's share of one pipeline stage. With one rank, that is the whole model."""
+
     def __init__(self, config: ModelConfig, weights: Weights, first_layer: int = 0) -> None:
         """A draft model's layers are numbered on from the target's, starting at `first_layer`."""
         self.config = config
         self.device = weights.device
+        self.ranks = weights.ranks
         self.first_layer = first_layer
         self.rotary = Rotary(config.rope, config.rotary_dim, weights.device)
-        table_shape = config.vocab_size, config.hidden_size
-        self.embedding = weights.read("model.embed_tokens.weight", *table_shape)
+        specs, vocabulary = config.layers(), config.vocab_size
+        stage = self.ranks.mapping.layers(len(specs))
+        self._first_number, is_last = stage.start, self.ranks.mapping.is_last_stage
+        self.incoming_width = stream_width(config, stage.start) if stage.start else 0
+        self.outgoing_width = 0 if is_last else stream_width(config, stage.stop)
+        self.incoming: torch.Tensor | None = None
+        """[rows, `incoming_width`]. The caller puts the output of the stage before in its first rows."""
+
+        self.embedding = read_embedding(
+            config, weights, Share(vocabulary, 0, 0 if stage.start else vocabulary)
+        )
+        """It has no rows in later stages."""
+
         self.layers = [
-            Layer(config, weights, number, first_layer + number, spec)
-            for number, spec in enumerate(config.layers())
+            Layer(config, weights, number, first_layer + number, specs[number]) for number in stage.members
         ]
         self._start_stream = load_stream(config, weights, "model")
-        self._final_norm = load_norm(config, weights, "model.norm")
-        self._head = plain_linear(
-            self.embedding if config.tie_word_embeddings else weights.read("lm_head.weight", *table_shape)
-        )
+        if is_last:
+            self._final_norm = load_norm(config, weights, "model.norm")
+            self._head = joined(partial(self._load_head, weights), vocabulary, self.ranks.tensor)
+
+    def _load_head(self, weights: Weights, rows: Share) -> Linear:
+        if not self.config.tie_word_embeddings:
+            return plain_linear(weights.read("lm_head.weight", rows, self.config.hidden_size))
+        if len(self.embedding):
+            return plain_linear(self.embedding[rows.as_slice])
+        return plain_linear(read_embedding(self.config, weights, rows))
 
     @property
     def kv_scales(self) -> dict[int, tuple[float, float]]:
         """The checkpoint's key and value scales, for the layers that have them."""
-        layers = enumerate(self.layers, self.first_layer)
-        return {index: scales for index, layer in layers if (scales := layer.attention.kv_scales)}
+        return {layer.index: scales for layer in self.layers if (scales := layer.attention.kv_scales)}
 
     def forward(
         self,
@@ -85,16 +110,30 @@ class Decoder:
         rows: torch.Tensor | None = None,
         tap: Tap | None = None,
     ) -> torch.Tensor:
-        """The final hidden states of the given rows, or of all tokens."""
+        """The final hidden states of the given rows, or of all tokens.
+
+        A stage before the last takes no `rows`, and gives [token, `outgoing_width`] for the next.
+        """
         turns = self.rotary.turns(positions)
-        stream = self._start_stream(F.embedding(tokens, self.embedding))
-        for number, layer in enumerate(self.layers):
+        if self.incoming_width:
+            assert self.incoming is not None
+            stream = self._start_stream(self.incoming[: len(tokens)].clone())
+        else:
+            stream = self._start_stream(F.embedding(tokens, self.embedding))
+        for number, layer in enumerate(self.layers, self._first_number):
             if tap:
                 tap(number, stream.residual)
             layer(stream, turns, attention, rows if layer is self.layers[-1] else None)
+        if self.outgoing_width:
+            return stream.hand_over()
         if tap:
-            tap(len(self.layers), stream.residual)
+            tap(self.config.num_hidden_layers, stream.residual)
         return stream.end(self._final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Over the whole vocabulary, on every rank of the last stage."""
         return self._head(hidden)
+
+
+def read_embedding(config: ModelConfig, weights: Weights, rows: Size) -> torch.Tensor:
+    return weights.read("model.embed_tokens.weight", rows, config.hidden_size)

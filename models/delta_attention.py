@@ -1,12 +1,15 @@
 """Kimi's delta attention (KDA), from a layer's input to its output projection."""
 
+from dataclasses import replace
+
 import torch
 
 from fmha_serve.backends.recurrent.query import DeltaQuery, DeltaWeights
 from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.mapping import Size, extent
 from fmha_serve.models.families.kimi import Kimi
 from fmha_serve.models.linear import Norm, load_linear
-from fmha_serve.models.parts import Attention
+from fmha_serve.models.parts import Attention, load_output
 from fmha_serve.models.weights import Weights
 
 ROW_ALIGNMENT = 16
@@ -18,14 +21,15 @@ class DeltaAttention:
 
     def __init__(self, config: Kimi, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
         """`index` is the layer's number in the cache."""
-        heads, dim, hidden = spec.num_heads, spec.head_dim, config.hidden_size
+        heads, dim, hidden = weights.ranks.mapping.heads(spec), spec.head_dim, config.hidden_size
         width, is_full_rank = heads * dim, config.linear_attn_config.use_full_rank_gate
-        self._index, self._heads = index, (heads, dim)
-        gate = {"g_proj": width} if is_full_rank else {"g_a_proj": dim}
+        self._index, self._heads = index, (len(heads), dim)
+        gate: dict[str, Size] = {"g_proj": width} if is_full_rank else {"g_a_proj": dim}
         parts = {f"{part}_proj": width for part in "qkv"} | gate | {"f_a_proj": dim}
-        self._widths = [3 * width, *gate.values(), dim, 0 if heads % ROW_ALIGNMENT else heads]
+        is_ragged = len(heads) % ROW_ALIGNMENT
+        self._widths = [3 * len(width), *map(extent, gate.values()), dim, 0 if is_ragged else len(heads)]
         self._strength = None
-        if heads % ROW_ALIGNMENT:
+        if is_ragged:
             self._strength = load_linear(weights, {f"{name}.b_proj": heads}, hidden)
         else:
             parts["b_proj"] = heads
@@ -33,7 +37,7 @@ class DeltaAttention:
         self._forget_up = load_linear(weights, {f"{name}.f_b_proj": width}, dim)
         self._gate_up = None if is_full_rank else load_linear(weights, {f"{name}.g_b_proj": width}, dim)
         self._weights = _load_delta_weights(config, weights, name, spec)
-        self.output = load_linear(weights, {f"{name}.o_proj": hidden}, width)
+        self.output = load_output(config, weights, name, spec)
 
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
@@ -54,17 +58,18 @@ class DeltaAttention:
 
 
 def _load_delta_weights(config: Kimi, weights: Weights, name: str, spec: LayerSpec) -> DeltaWeights:
-    def read(part: str, *shape: int) -> torch.Tensor:
+    def read(part: str, *shape: Size) -> torch.Tensor:
         return weights.read(f"{name}.{part}", *shape, dtype=torch.float32)
 
-    heads, dim, kda = spec.num_heads, spec.head_dim, config.linear_attn_config
+    heads, dim, kda = weights.ranks.mapping.heads(spec), spec.head_dim, config.linear_attn_config
     conv = torch.cat([read(f"{part}_conv1d.weight", heads * dim, 1, spec.conv_taps) for part in "qkv"])
     # K3 stores one rate for each head in a vector as long as a head, and pads it with zeros.
-    log_rate = read("A_log", max(heads, dim)) if kda.use_full_rank_gate else read("A_log", 1, 1, heads, 1)
+    padded = replace(heads, whole=max(heads.whole, dim))
+    log_rate = read("A_log", padded) if kda.use_full_rank_gate else read("A_log", 1, 1, heads, 1)
     return DeltaWeights(
-        conv.view(3, heads, dim, -1).permute(3, 0, 1, 2).contiguous(),
-        read("dt_bias", heads * dim).view(heads, dim),
-        log_rate.flatten()[:heads].exp(),
+        conv.view(3, len(heads), dim, -1).permute(3, 0, 1, 2).contiguous(),
+        read("dt_bias", heads * dim).view(-1, dim),
+        log_rate.flatten().exp(),
         kda.gate_lower_bound,
         read("o_norm.weight", dim),
         config.rms_norm_eps,

@@ -19,6 +19,7 @@ from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, FeedForward, load_norm
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.self_attention import SelfAttention
+from fmha_serve.models.split_products import joined, summed
 from fmha_serve.models.weights import Weights
 
 
@@ -38,6 +39,7 @@ class EagleModel:
         hidden, self.first_layer = config.hidden_size, len(target.layers)
         self.config: ModelConfig = config
         self.device, self._target, self._switches = weights.device, target, config
+        self.ranks = weights.ranks
         self.rotary = Rotary(config.rope, config.head_dim, weights.device)
         self.embedding = target.embedding
         if "embed_tokens.weight" in weights:
@@ -53,6 +55,8 @@ class EagleModel:
                 load_feed_forward(config, weights, name, 0),
             )
         ]
+        self._add_mixed = summed(self.layers[0].attention.output.add_to, self.ranks.tensor)
+        self._add_fed = summed(self.layers[0].feed_forward.add_to, self.ranks.tensor)
         self._taps, width = taps, len(taps) * hidden
         self._tap_norms = [
             load_norm(config, weights, f"fc_norm.{number}") for number in range(len(taps) * config.fc_norm)
@@ -63,7 +67,9 @@ class EagleModel:
         self._fc = load_linear(weights, {"fc": hidden}, width)
         self._final_norm = load_norm(config, weights, "norm")
         head_size = config.draft_vocab_size or config.vocab_size
-        self._head = load_linear(weights, {"lm_head": head_size}, hidden)
+        self._head = joined(
+            lambda rows: load_linear(weights, {"lm_head": rows}, hidden), head_size, self.ranks.tensor
+        )
         self._target_ids = _target_ids(config, weights) if head_size != config.vocab_size else None
 
         # Graphs write and read these two, so they stay where they are.
@@ -115,8 +121,8 @@ class EagleModel:
         residual = normed if self._switches.norm_before_residual else features.clone()
         if rows is not None:
             mixed, residual = mixed[rows], residual[rows]
-        layer.attention.output.add_to(residual, mixed)
-        layer.feed_forward.add_to(residual, residual, layer.feed_forward_norm)
+        self._add_mixed(residual, mixed)
+        self._add_fed(residual, residual, layer.feed_forward_norm)
         return self._final_norm(residual) if self._switches.norm_output else residual
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,28 @@
-"""The half of a layer that works on each token alone, as a `feed_forward_spec` describes it."""
+"""The half of a layer that works on each token alone, as a `feed_forward_spec` describes it.
+
+Each class adds this rank's part of the result, which the layer sums over the TENSOR group.
+"""
+
+from dataclasses import replace
 
 import torch
 
-from fmha_serve.models.experts import Experts, TorchExperts, read_down, read_gate_up
+from fmha_serve.models.experts import Experts, Held, TorchExperts, read_down, read_gate_up
 from fmha_serve.models.feed_forward_spec import DenseSpec, ExpertsSpec, Latent
+from fmha_serve.models.gathered_experts import GatheredExperts
 from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import FeedForward, load_norm
 from fmha_serve.models.routing import load_router
+from fmha_serve.models.sharding import column_unit
+from fmha_serve.models.split_products import of_columns
 from fmha_serve.models.weights import Weights
 
 
 class Mlp:
     def __init__(self, config: ModelConfig, weights: Weights, layer: str, spec: DenseSpec) -> None:
-        name, outer, inner = f"{layer}.{spec.name}", config.hidden_size, spec.width
+        name, outer = f"{layer}.{spec.name}", config.hidden_size
+        inner = weights.ranks.mapping.columns(spec.width, column_unit(config))
         sizes = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self._gate_up = load_linear(weights, sizes, outer, spec.has_bias)
         self._activation = spec.activation
@@ -29,7 +38,9 @@ class Mlp:
 class MixtureOfExperts:
     def __init__(self, config: ModelConfig, weights: Weights, layer: str, spec: ExpertsSpec) -> None:
         name = f"{layer}.{spec.name}"
-        self._experts = _load_experts(weights, name, spec, config.hidden_size)
+        self._experts = _load_experts(config, weights, name, spec)
+        if weights.ranks.data.size > 1:
+            self._experts = GatheredExperts(self._experts, weights.ranks)
         if spec.latent:
             self._experts = _LatentExperts(config, weights, name, spec.latent, self._experts)
         self._shared = Mlp(config, weights, layer, spec.shared) if spec.shared else None
@@ -56,7 +67,9 @@ class _LatentExperts:
         self._norm = (
             load_norm(config, weights, f"{name}.{latent.norm}", latent.width) if latent.norm else None
         )
-        self._up = load_linear(weights, {f"{name}.{latent.up}": config.hidden_size}, latent.width)
+        own = weights.ranks.mapping.columns(latent.width, column_unit(config))
+        self._up = of_columns(load_linear(weights, {f"{name}.{latent.up}": config.hidden_size}, own), own)
+        self._group = weights.ranks.tensor
 
     def route(self, values: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, object]:
         return self._experts.route(values, norm)
@@ -65,19 +78,22 @@ class _LatentExperts:
         narrow = self._down(values)
         total = torch.zeros_like(narrow)
         self._experts.add_to(total, narrow, choice)
+        self._group.sum(total)  # the norm is of the whole sum
         self._up.add_to(residual, self._norm(total) if self._norm else total)
 
 
-def _load_experts(weights: Weights, name: str, spec: ExpertsSpec, hidden_size: int) -> Experts:
-    router = load_router(weights, name, spec, hidden_size)
-    outer = spec.latent.width if spec.latent else hidden_size
-    stacks = (read(weights, f"{name}.experts", spec, outer) for read in (read_gate_up, read_down))
+def _load_experts(config: ModelConfig, weights: Weights, name: str, spec: ExpertsSpec) -> Experts:
+    router, mapping = load_router(weights, name, spec, config.hidden_size), weights.ranks.mapping
+    outer = spec.latent.width if spec.latent else config.hidden_size
+    held = Held(mapping.experts(spec.num_experts), mapping.expert_columns(spec.width, column_unit(config)))
+    stacks = (read(weights, f"{name}.experts", spec, held, outer) for read in (read_gate_up, read_down))
     if weights.device.type == "cpu":
         gate_up, down = stacks
-        return TorchExperts(router, gate_up, down, spec.activation)
+        return TorchExperts(router, gate_up, down, spec.activation, held.experts.members)
     from fmha_serve.models.gpu_experts import load_gpu_experts  # a CPU install has no Triton
 
-    return load_gpu_experts(router, stacks, spec, outer, weights.dtype)
+    own = replace(spec, width=len(held.columns))
+    return load_gpu_experts(router, stacks, own, outer, weights.dtype, held.experts.members)
 
 
 def load_feed_forward(config: ModelConfig, weights: Weights, layer: str, number: int) -> FeedForward:

@@ -6,10 +6,11 @@ import torch
 
 from fmha_serve.backends.latent.query import LatentQuery, UpProjection
 from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.mapping import Size, extent
 from fmha_serve.kvcache.write import Destination, write_kv
 from fmha_serve.models.families.deepseek import LatentModel
-from fmha_serve.models.linear import Norm, load_linear
-from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.linear import Linear, Norm, load_linear
+from fmha_serve.models.parts import Attention, load_norm, load_output
 from fmha_serve.models.torch_ops import rms_norm
 from fmha_serve.models.weights import Weights
 
@@ -21,29 +22,36 @@ class LatentAttention:
     def __init__(self, config: LatentModel, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
         """`index` is the layer's number in the cache."""
         assert spec.latent
-        sizes, heads, hidden, rank = spec.latent, spec.num_heads, config.hidden_size, config.q_lora_rank
-        self._index, self._num_heads, self._value_dim = index, heads, sizes.value_dim
-        queries, mixed = heads * (sizes.key_dim + spec.head_dim - sizes.latent_dim), heads * sizes.value_dim
-        self._widths = [rank or queries, mixed if config.has_output_gate else 0, spec.head_dim]
-        # The cached row comes last, where FP8 weights may end in part of a block.
-        parts = zip(
-            ("q_a_proj" if rank else "q_proj", "g_proj", "kv_a_proj_with_mqa"), self._widths, strict=True
+        sizes, hidden, rank = spec.latent, config.hidden_size, config.q_lora_rank
+        heads = weights.ranks.mapping.heads(spec)
+        self._index, self._num_heads, self._value_dim = index, len(heads), sizes.value_dim
+        queries = heads * (sizes.key_dim + spec.head_dim - sizes.latent_dim)
+        # The cached row comes last, where FP8 weights may end in part of a block. Every rank computes it.
+        parts: dict[str, Size] = {
+            "q_a_proj" if rank else "q_proj": rank or queries,
+            "g_proj": heads * sizes.value_dim if config.has_output_gate else 0,
+            "kv_a_proj_with_mqa": spec.head_dim,
+        }
+        self._widths = list(map(extent, parts.values()))
+        self.down = load_linear(
+            weights, {f"{name}.{part}": size for part, size in parts.items() if size}, hidden
         )
-        self.down = load_linear(weights, {f"{name}.{part}": size for part, size in parts if size}, hidden)
         self._query_up = None
         if rank:
             norm = load_norm(config, weights, f"{name}.q_a_layernorm", rank, eps=INNER_NORM_EPS)
             self._query_up = load_linear(weights, {f"{name}.q_b_proj": queries}, rank), norm
-        self.output = load_linear(weights, {f"{name}.o_proj": hidden}, mixed)
+        self.output = load_output(config, weights, name, spec)
         self.kv_scales = weights.kv_scales(name)
 
         norm = load_norm(config, weights, f"{name}.kv_a_layernorm", sizes.latent_dim, eps=INNER_NORM_EPS)
-        up = weights.read_matrix({f"{name}.kv_b_proj": heads * sizes.key_dim + mixed}, sizes.latent_dim)
+        up = weights.read_matrix(
+            {f"{name}.kv_b_proj": heads * (sizes.key_dim + sizes.value_dim)}, sizes.latent_dim
+        )
         # A checkpoint's scale suits the latents as they are, and FP16 has too little range for small gains.
         is_movable = not self.kv_scales and weights.dtype != torch.float16
         moved = _powers_of_two(norm.weight) if is_movable else 1
         self._latent_norm = Norm(norm.weight / moved, norm.eps)
-        by_head = (up.decode(weights.dtype) * moved).view(heads, -1, sizes.latent_dim)
+        by_head = (up.decode(weights.dtype) * moved).view(len(heads), -1, sizes.latent_dim)
         self._up = UpProjection.of(by_head, sizes.key_dim)
         self._rotate_and_write = _rotate_and_write_on(weights.device)
 
@@ -52,13 +60,15 @@ class LatentAttention:
     ) -> torch.Tensor:
         queries, gates, rows = self.down.normed(values, norm).split(self._widths, dim=1)
         if self._query_up:
-            query_up, query_norm = self._query_up
-            queries = query_up.normed(queries.contiguous(), query_norm)
+            queries = self._expand_queries(queries, *self._query_up)
         heads = queries.unflatten(1, (self._num_heads, -1))
         self._rotate_and_write(heads, rows, turns, self._latent_norm, attention.destination(self._index))
         out = heads.new_empty(len(heads), self._num_heads, self._value_dim)
         mixed = attention.read_into(out, self._index, LatentQuery(heads, self._up)).flatten(1)
         return mixed.mul_(gates.sigmoid()) if gates.shape[1] else mixed
+
+    def _expand_queries(self, latents: torch.Tensor, up: Linear, norm: Norm) -> torch.Tensor:
+        return up.normed(latents.contiguous(), norm)
 
 
 def _powers_of_two(gains: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fmha_serve.core.mapping import Share, Size
 from fmha_serve.models import torch_ops
 from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
 from fmha_serve.models.matrix import Matrix, WeightFormat
@@ -104,7 +105,13 @@ def linear_of(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) -> 
     return GpuPackedLinear(matrix, bias)
 
 
-def load_linear(weights: Weights, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Linear:
-    """Fuses the named projections, which take one input, into one matrix product."""
+def load_linear(
+    weights: Weights, outputs: Mapping[str, Size], inputs: Size, has_bias: bool = False
+) -> Linear:
+    """Fuses the named projections, which take one input, into one matrix product.
+
+    Where ranks share the inputs out, their results are summed, so only the first has the bias.
+    """
+    has_bias = has_bias and not Share.of(inputs).start
     bias = weights.read_fused({f"{name}.bias": size for name, size in outputs.items()}) if has_bias else None
     return linear_of(weights.read_matrix(outputs, inputs), bias, weights.dtype)

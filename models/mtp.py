@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmha_serve.models.decoder import Decoder, Layer
+from fmha_serve.models.decoder import Decoder, Layer, read_embedding
 from fmha_serve.models.linear import plain_linear
 from fmha_serve.models.parts import Attention, load_norm
 from fmha_serve.models.stream import Stream
@@ -17,10 +17,12 @@ from fmha_serve.models.weights import Weights
 
 class MtpModel:
     def __init__(self, weights: Weights, target: Decoder, max_tokens: int) -> None:
-        config, self._target, self._number = target.config, target, len(target.layers)
+        config, self._target, self._number = target.config, target, target.config.num_hidden_layers
         name, hidden = f"model.layers.{self._number}", config.hidden_size
         # The checkpoint repeats the target's embedding and head under this layer. They are not read twice.
         self.embedding, self.logits = target.embedding, target.logits
+        if not len(self.embedding):  # the last of several stages
+            self.embedding = read_embedding(config, weights, config.vocab_size)
         self._token_norm = load_norm(config, weights, f"{name}.enorm")
         self._feature_norm = load_norm(config, weights, f"{name}.hnorm")
         self._join = plain_linear(weights.read(f"{name}.eh_proj.weight", hidden, 2 * hidden))

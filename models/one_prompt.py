@@ -10,6 +10,7 @@ from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, LayerKind, LayerSpec, Phase
+from fmha_serve.core.collectives import Ranks
 from fmha_serve.core.device import CPU, detect_device
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import TORCH_DTYPES
@@ -32,6 +33,9 @@ class Model(Protocol):
     def config(self) -> ModelConfig: ...
 
     @property
+    def ranks(self) -> Ranks: ...
+
+    @property
     def first_layer(self) -> int: ...
 
     @property
@@ -47,7 +51,9 @@ class OnePrompt:
         dtype = next(name for name, each in TORCH_DTYPES.items() if each == like.dtype)
         device = detect_device() if like.is_cuda else CPU
         batch = Batch.of(Phase.PREFILL, num_tokens, [num_tokens], [num_tokens], [[_PAGE]])
-        self._specs = dict(enumerate(model.config.layers(), model.first_layer))
+        self._specs = dict(
+            enumerate(map(model.ranks.mapping.layer, model.config.layers()), model.first_layer)
+        )
         self._slots, self._observe = torch.tensor(batch.slots, device=like.device), observe
         self._kernels: dict[LayerSpec, Kernel] = {}
         self._pages: dict[LayerSpec, LayerPages] = {}

@@ -4,9 +4,12 @@ from typing import Any, Protocol
 
 import torch
 
+from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.mapping import Share
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.models.linear import Linear, Norm
+from fmha_serve.models.linear import Linear, Norm, load_linear
 from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.split_products import of_columns
 from fmha_serve.models.weights import Weights
 
 
@@ -24,10 +27,14 @@ class Attention(Protocol):
 
 
 class Mixer(Protocol):
-    """The half of a layer in which tokens meet. It is made from (config, weights, name, index, spec)."""
+    """The half of a layer in which tokens meet. It is made from (config, weights, name, index, spec).
+
+    The spec has all heads, and it takes those that the weights' mapping gives this rank.
+    """
 
     @property
-    def output(self) -> Linear: ...
+    def output(self) -> Linear:
+        """Gives this rank's part of the result."""
 
     @property
     def kv_scales(self) -> tuple[float, float] | None:
@@ -42,6 +49,18 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     def add_to(self, residual: torch.Tensor, values: torch.Tensor, norm: Norm | None) -> None:
         """`values` is still to be normed if `norm` is given. It may be `residual` itself."""
+
+
+def load_output(
+    config: ModelConfig, weights: Weights, name: str, spec: LayerSpec, has_bias: bool = False
+) -> Linear:
+    """A mixer's `output`. Under Helix it heeds only the heads whose partitions are merged on this rank."""
+    mapping, width = weights.ranks.mapping, spec.output_dim
+    heads, merged = mapping.heads(spec), mapping.merged_heads(spec)
+    linear = load_linear(weights, {f"{name}.o_proj": config.hidden_size}, merged * width, has_bias)
+    return of_columns(
+        linear, Share(len(heads), merged.start - heads.start, merged.stop - heads.start) * width
+    )
 
 
 def read_norm_weight(config: ModelConfig, weights: Weights, name: str, width: int) -> torch.Tensor:

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.mapping import Size
 from fmha_serve.models.head_transform import HeadTransform
 from fmha_serve.models.linear import Norm, load_linear, ops_for
 from fmha_serve.models.model_config import ModelConfig
-from fmha_serve.models.parts import Attention, read_norm_weight
+from fmha_serve.models.parts import Attention, load_output, read_norm_weight
 from fmha_serve.models.weights import Weights
 
 
@@ -21,28 +22,27 @@ class SelfAttention:
         index: int,
         spec: LayerSpec,
         inputs: int | None = None,
-        ahead: Mapping[str, int] | None = None,
+        ahead: Mapping[str, Size] | None = None,
     ) -> None:
         """`index` is the layer's number in the cache. `inputs` is the hidden size unless it is given.
 
         `ahead` names further projections of the input. They join `qkv`, ahead of the queries.
         """
-        heads, kv_heads, dim = spec.num_heads, spec.num_kv_heads, spec.head_dim
+        mapping = weights.ranks.mapping
+        heads, kv_heads, dim = mapping.heads(spec), mapping.kv_heads(spec), spec.head_dim
         self._index, self._ops, self._eps = index, ops_for(weights.device), config.rms_norm_eps
-        self._num_heads, self._head_dim = heads, dim
+        self._num_heads, self._head_dim = len(heads), dim
         sizes = {f"{name}.q_proj": heads * dim} | {f"{name}.{part}_proj": kv_heads * dim for part in "kv"}
         self.qkv = load_linear(
             weights, {**(ahead or {}), **sizes}, inputs or config.hidden_size, config.qkv_bias
         )
-        self.output = load_linear(
-            weights, {f"{name}.o_proj": config.hidden_size}, heads * dim, config.output_bias
-        )
+        self.output = load_output(config, weights, name, spec, config.output_bias)
         self._head_norms = None
         if config.qk_norm:
             query_norm, key_norm = (
                 read_norm_weight(config, weights, f"{name}.{part}_norm", dim) for part in "qk"
             )
-            self._head_norms = torch.stack([query_norm] * heads + [key_norm] * kv_heads)
+            self._head_norms = torch.stack([query_norm] * len(heads) + [key_norm] * len(kv_heads))
         self._sinks = weights.read(f"{name}.sinks", heads, dtype=torch.float32) if spec.has_sinks else None
         self.kv_scales = weights.kv_scales(name)
         self.transform: HeadTransform | None = None

@@ -1,4 +1,4 @@
-"""Where a model's matrices may be cut, and what in it a mapping cannot split. `check` loads it without torch."""
+"""Where a model's matrices may be cut, and what a mapping cannot split. `check` loads it without torch."""
 
 from collections.abc import Iterator
 
@@ -41,8 +41,8 @@ def _too_few(model: ModelConfig, last: Mapping) -> Iterator[str]:
             if not last.experts(spec.num_experts):
                 yield f"{spec.num_experts} experts (moe_expert_parallel_size must be at most that)"
             if not last.expert_columns(spec.width, unit):
-                most = -(-spec.width // unit)
-                yield f"experts {spec.width} wide ({runs}, so moe_tensor_parallel_size must be at most {most})"
+                fix = f"moe_tensor_parallel_size must be at most {-(-spec.width // unit)}"
+                yield f"experts {spec.width} wide ({runs}, so {fix})"
         for width in dense:
             if width and not last.columns(width, unit):
                 yield f"an MLP {width} wide ({runs}, so use fewer ranks or --enable_attention_dp)"

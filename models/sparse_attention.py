@@ -15,22 +15,27 @@ from fmha_serve.models.weights import Weights
 class SparseAttention(SelfAttention):
     def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
         assert spec.sparsity
-        heads, dim = spec.num_kv_heads, spec.sparsity.index_dim
+        heads, dim = weights.ranks.mapping.kv_heads(spec), spec.sparsity.index_dim
         sizes = {f"{name}.index_q_proj": heads * dim, f"{name}.index_k_proj": dim}
         super().__init__(config, weights, name, index, spec, ahead=sizes)
         query_norm, key_norm = (
             load_norm(config, weights, f"{name}.index_{part}_norm", dim).weight for part in "qk"
         )
-        self._index_norms = torch.stack([query_norm] * heads + [key_norm])
+        self._index_norms = torch.stack([query_norm] * len(heads) + [key_norm])
 
     def __call__(
         self, values: torch.Tensor, norm: Norm | None, turns: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
-        projected, index_width = self.qkv.normed(values, norm), self._index_norms.numel()
+        query = self._write_with_index(self.qkv.normed(values, norm), turns, attention)
+        return attention.read_into(query.heads.new_empty(query.heads.shape), self._index, query).flatten(1)
+
+    def _write_with_index(
+        self, projected: torch.Tensor, turns: torch.Tensor, attention: Attention
+    ) -> SparseQuery:
+        index_width = self._index_norms.numel()
         heads = self.write(projected[:, index_width:], turns, attention)
         index_heads = projected[:, :index_width].unflatten(1, self._index_norms.shape)
         pages, slots = attention.destination(self._index)
         destination = Destination(index_pages(pages), slots)
         self._ops.rotate_and_write(index_heads, turns, self._index_norms, self._eps, None, destination)
-        query = SparseQuery(heads, index_heads[:, :-1])
-        return attention.read_into(heads.new_empty(heads.shape), self._index, query).flatten(1)
+        return SparseQuery(heads, index_heads[:, :-1])

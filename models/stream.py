@@ -26,12 +26,22 @@ class Stream:
     def keep(self, rows: torch.Tensor) -> None:
         self.residual = self.residual[rows]
 
+    def hand_over(self) -> torch.Tensor:
+        """[token, `stream_width`], from which the next stage starts its own stream."""
+        return self.residual
+
     def end(self, norm: Norm) -> torch.Tensor:
         return norm(self.residual)
 
 
+def stream_width(config: ModelConfig, number: int) -> int:
+    """What a token carries into the layer of that number: the residual, and any snapshots before it."""
+    block = config.attn_res_block_size if isinstance(config, Kimi) else None
+    return config.hidden_size * (1 + (-(-number // block) if block else 0))
+
+
 def load_stream(config: ModelConfig, weights: Weights, model: str) -> Callable[[torch.Tensor], Stream]:
-    """What starts a stream from the embedded tokens. `model` is the start of the tensors' names."""
+    """What starts a stream from embedded tokens or a hand-over. `model` starts tensors' names."""
     if isinstance(config, Kimi) and config.attn_res_block_size:
         from fmha_serve.models.attention_residuals import load_snapshot_stream  # no other model loads it
 

@@ -1,21 +1,27 @@
 """Reads safetensors files onto a device: several threads, each with one small pinned buffer.
 
 The library checks a file, but maps it to read it. Page faults are slow on network disks, and a mapped
-checkpoint counts as the process's memory, so the bytes are read here.
+checkpoint counts as the process's memory, so the bytes are read here. Only a rank's columns of a matrix
+come from a mapping, of a few rows at a time: a read for each row would be millions of system calls.
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import math
+import mmap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from io import BufferedReader
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.core.mapping import Share, Size, extent
 from fmha_serve.models.model_config import TEXT_MODEL_PREFIX
 
 THREADS = 8
@@ -64,9 +70,21 @@ def list_tensors(path: Path) -> dict[str, Stored]:
     }
 
 
-def by_rows(fused: torch.Tensor, rows_by_name: Mapping[str, int]) -> dict[str, torch.Tensor]:
+class Target(NamedTuple):
+    """A contiguous tensor, and the part of the stored one that goes into it.
+
+    The first axis and one other may be cut.
+    """
+
+    tensor: torch.Tensor
+    shape: tuple[Size, ...]
+
+
+def by_rows(fused: torch.Tensor, rows_by_name: Mapping[str, Size], *row_shape: Size) -> dict[str, Target]:
     """The place of each named tensor, where they lie one under another."""
-    return dict(zip(rows_by_name, fused.split_with_sizes(list(rows_by_name.values())), strict=True))
+    parts = fused.split_with_sizes(list(map(extent, rows_by_name.values())))
+    named = zip(rows_by_name.items(), parts, strict=True)
+    return {name: Target(part, (rows, *row_shape)) for (name, rows), part in named}
 
 
 class _Chunk(NamedTuple):
@@ -74,6 +92,10 @@ class _Chunk(NamedTuple):
     start: int
     dtype: torch.dtype
     target: torch.Tensor
+    """[run, value]."""
+
+    stride: int = 0
+    """The bytes from the start of one run to the next, if there are several."""
 
 
 class TensorFiles:
@@ -105,47 +127,71 @@ class TensorFiles:
             )
         return stored
 
-    def fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+    def fill(self, targets: Mapping[str, Target]) -> None:
         """Reads the named tensors together, so that many small ones keep all threads busy."""
         pairs = []
         for name, target in targets.items():
-            stored = self.stored(name, _SOURCES.get(target.dtype, UNQUANTIZED))
-            if stored.shape != target.shape:
+            stored = self.stored(name, _SOURCES.get(target.tensor.dtype, UNQUANTIZED))
+            whole = [Share.of(size).whole for size in target.shape]
+            if list(stored.shape) != whole:
                 raise ConfigError(
                     f"{name} in {self.folder} has the shape {list(stored.shape)}, but the model's "
-                    f"configuration calls for {list(target.shape)}. Check that config.json and model_kwargs "
+                    f"configuration calls for {whole}. Check that config.json and model_kwargs "
                     "match the weights."
                 )
             pairs.append((stored, target))
         self._read(pairs)
 
-    def read_scales(self, names: Collection[str], max_values: float = float("inf")) -> list[torch.Tensor]:
-        """In FP32 on the CPU, and in the shapes in which they are stored."""
+    def read_scales(
+        self,
+        names: Collection[str],
+        max_values: float = float("inf"),
+        parts: Sequence[tuple[Size, ...]] | None = None,
+    ) -> list[torch.Tensor]:
+        """In FP32 on the CPU, and in the shapes in which they are stored, or the given parts of those."""
         sources = [self.stored(name, FLOAT_DTYPES) for name in names]
-        scales = [torch.empty(stored.shape, dtype=torch.float32) for stored in sources]
-        self._read(zip(sources, scales, strict=True))
-        for name, values in zip(names, scales, strict=True):
+        targets = [
+            Target(torch.empty(tuple(map(extent, shape)), dtype=torch.float32), shape)
+            for shape in parts or [stored.shape for stored in sources]
+        ]
+        self._read(zip(sources, targets, strict=True))
+        for name, stored, (values, _) in zip(names, sources, targets, strict=True):
             if not 0 < values.numel() <= max_values:
                 raise ConfigError(f"{name} in {self.folder} has the wrong shape, {list(values.shape)}.")
             least, most = map(float, values.aminmax())
-            if not (least >= 0 and 0 < most < torch.inf):  # a row or block of zeros may have a scale of zero
+            # A row or block of zeros may have a scale of zero, and a rank may hold only such.
+            if not (least >= 0 and most < torch.inf and (most > 0 or values.shape != stored.shape)):
                 raise self.unusable_scale(name)
-        return scales
+        return [target.tensor for target in targets]
 
     def unusable_scale(self, name: str) -> ConfigError:
         return ConfigError(f"{name} in {self.folder} is not usable. A scale must be positive and finite.")
 
-    def _read(self, pairs: Iterable[tuple[Stored, torch.Tensor]]) -> None:
-        """The targets are contiguous, and complete on return."""
-        chunks = []
-        for stored, target in pairs:
-            dtype = torch.uint8 if target.dtype == torch.uint8 else _DTYPES[stored.dtype]
-            for number, piece in enumerate(target.view(-1).split(CHUNK_BYTES // dtype.itemsize)):
-                chunks.append(_Chunk(stored.path, stored.start + number * CHUNK_BYTES, dtype, piece))
+    def _read(self, pairs: Iterable[tuple[Stored, Target]]) -> None:
+        """The targets are complete on return."""
+        chunks = [chunk for stored, target in pairs for chunk in _chunks_of(stored, target)]
         shares = [chunks[first::THREADS] for first in range(min(THREADS, len(chunks)))]
         list(self._threads.map(_read_chunks, shares, self._buffers))
         if self._on_read:
-            self._on_read(sum(len(chunk.target) * chunk.dtype.itemsize for chunk in chunks))
+            self._on_read(sum(chunk.target.numel() * chunk.dtype.itemsize for chunk in chunks))
+
+
+def _chunks_of(stored: Stored, target: Target) -> Iterator[_Chunk]:
+    if not target.tensor.numel():
+        return
+    dtype = torch.uint8 if target.tensor.dtype == torch.uint8 else _DTYPES[stored.dtype]
+    shares = list(map(Share.of, target.shape))
+    strides = [math.prod(stored.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shares))]
+    start = stored.start + sum(share.start * stride for share, stride in zip(shares, strides, strict=True))
+    # All from the inner cut on lies together, and the axes before it count such runs.
+    (cut,) = [axis for axis, share in enumerate(shares) if axis and not share.is_whole] or [0]
+    runs, stride = target.tensor.view(math.prod(map(len, shares[:cut])), -1), strides[cut - 1] if cut else 0
+    most = CHUNK_BYTES // dtype.itemsize
+    height = max(1, most // runs.shape[1])
+    for row in range(0, len(runs), height):
+        for column in range(0, runs.shape[1], most):
+            piece = runs[row : row + height, column : column + most]
+            yield _Chunk(stored.path, start + row * stride + column * dtype.itemsize, dtype, piece, stride)
 
 
 @torch.inference_mode()  # the caller's mode does not reach this thread, and this one may write any tensor
@@ -153,14 +199,27 @@ def _read_chunks(chunks: Sequence[_Chunk], buffer: torch.Tensor) -> None:
     for path, run in groupby(chunks, lambda chunk: chunk.path):
         try:
             with path.open("rb") as file:
-                for _, start, dtype, target in run:
-                    staged = buffer[: len(target) * dtype.itemsize]
-                    file.seek(start)
-                    if file.readinto(staged.numpy().data) < len(staged):
+                for _, start, dtype, target, stride in run:
+                    staged = buffer[: target.numel() * dtype.itemsize].view(len(target), -1)
+                    if not _stage(file, start, stride, staged):
                         raise _unreadable(path, "it ends early")
                     target.copy_(staged.view(dtype).to(target.device))  # waits, so the buffer is free again
         except OSError as error:
             raise _unreadable(path, error) from error
+
+
+def _stage(file: BufferedReader, start: int, stride: int, staged: torch.Tensor) -> bool:
+    """Fills the bytes [run, byte], and gives whether the file holds them all."""
+    count, length = staged.shape
+    if count == 1:
+        file.seek(start)
+        return file.readinto(staged.numpy().data) == length
+    lead, end = start % mmap.ALLOCATIONGRANULARITY, start + (count - 1) * stride + length
+    if file.seek(0, 2) < end:
+        return False
+    with mmap.mmap(file.fileno(), end - start + lead, access=mmap.ACCESS_READ, offset=start - lead) as window:
+        np.copyto(staged.numpy(), np.ndarray((count, length), np.uint8, window, lead, (stride, 1)))
+    return True
 
 
 def _unreadable(path: Path, cause: object) -> ConfigError:

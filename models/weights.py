@@ -2,6 +2,7 @@
 
 import logging
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,13 +12,15 @@ import torch
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from fmha_serve.core.collectives import Ranks, connect
+from fmha_serve.core.mapping import Size, extent
 from fmha_serve.models.fp8_scales import has_fp8_products
 from fmha_serve.models.hub import weight_files
 from fmha_serve.models.matrix import Matrix, WeightFormat
 from fmha_serve.models.model_config import Quantization, of_first_expert
 from fmha_serve.models.random_matrices import random_fp8, random_in_groups
 from fmha_serve.models.stored_matrices import read_blocks, read_quantized, stored_format
-from fmha_serve.models.tensor_files import TensorFiles, by_rows
+from fmha_serve.models.tensor_files import Target, TensorFiles, by_rows
 
 logger = logging.getLogger(__name__)
 
@@ -26,46 +29,54 @@ _KV_SCALE_NAMES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"),
 
 
 class Weights(ABC):
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    """Of an axis that is given as a `Share`, only that part is read."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, ranks: Ranks | None = None) -> None:
         self.dtype = dtype
         self.device = device
+        self.ranks = ranks or connect()
+        """Whose shares are read, and with whom the model that is made of them works."""
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def read(self, name: str, *shape: Size, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.read_fused({name: shape[0]}, *shape[1:], dtype=dtype)
 
     def read_fused(
-        self, rows_by_name: Mapping[str, int], *row_shape: int, dtype: torch.dtype | None = None
+        self, rows_by_name: Mapping[str, Size], *row_shape: Size, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """The named tensors, one under another, in the model's dtype unless another is given."""
-        fused = torch.empty(
-            sum(rows_by_name.values()), *row_shape, dtype=dtype or self.dtype, device=self.device
-        )
-        self._fill(by_rows(fused, rows_by_name))
+        fused = self._empty(rows_by_name, *row_shape, dtype=dtype)
+        self._fill(by_rows(fused, rows_by_name, *row_shape))
         return fused
 
     def read_integers(self, name: str, size: int) -> torch.Tensor:
         return self.read(name, size, dtype=torch.int64)
 
-    def read_matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def read_matrix(self, outputs: Mapping[str, Size], inputs: Size) -> Matrix:
         """The weights of the named projections, one under another. If their formats differ, it is plain."""
         format, *others = self._formats(outputs)
         if others:
-            whole = torch.empty(sum(outputs.values()), inputs, dtype=self.dtype, device=self.device)
+            whole = self._empty(outputs, inputs)
             for name, part in by_rows(whole, outputs).items():
-                part.copy_(self.read_matrix({name: len(part)}, inputs).decode())
+                part.tensor.copy_(self.read_matrix({name: outputs[name]}, inputs).decode())
             return Matrix(WeightFormat.PLAIN, whole)
         if format is WeightFormat.PLAIN:
             rows_by_name = {f"{name}.weight": size for name, size in outputs.items()}
             return Matrix(format, self.read_fused(rows_by_name, inputs))
         return self._read_quantized(format, outputs, inputs)
 
-    def read_experts(self, experts: Sequence[Mapping[str, int]], inputs: int) -> Matrix:
+    def read_experts(self, experts: Sequence[Mapping[str, Size]], inputs: Size) -> Matrix:
         """A stack of experts, each of which is made as in `read_matrix`."""
         outputs = {name: size for expert in experts for name, size in expert.items()}
         return self.read_matrix(outputs, inputs).stacked(len(experts))
 
+    def _empty(
+        self, rows_by_name: Mapping[str, Size], *row_shape: Size, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        shape = sum(map(extent, rows_by_name.values())), *map(extent, row_shape)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
     @abstractmethod
-    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
+    def read_stacked(self, name: str, experts: Size, outputs: Size, inputs: Size) -> Matrix:
         """A stack of experts that is stored as one tensor, as in gpt-oss."""
 
     @abstractmethod
@@ -80,10 +91,10 @@ class Weights(ABC):
     def _formats(self, projections: Collection[str]) -> set[WeightFormat]: ...
 
     @abstractmethod
-    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix: ...
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, Size], inputs: Size) -> Matrix: ...
 
     @abstractmethod
-    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None: ...
+    def _fill(self, targets: Mapping[str, Target]) -> None: ...
 
 
 class Checkpoint(Weights):
@@ -93,12 +104,13 @@ class Checkpoint(Weights):
         dtype: torch.dtype,
         device: torch.device,
         on_read: Callable[[int], object] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        super().__init__(dtype, device)
+        super().__init__(dtype, device, ranks)
         self._files = TensorFiles(files, device, on_read)
         self.folder = self._files.folder
 
-    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
+    def read_stacked(self, name: str, experts: Size, outputs: Size, inputs: Size) -> Matrix:
         if f"{name}_blocks" in self:
             return read_blocks(self._files, name, experts, outputs, inputs)
         return Matrix(WeightFormat.PLAIN, self.read(name, experts, inputs, outputs).mT.contiguous())
@@ -116,25 +128,32 @@ class Checkpoint(Weights):
     def _formats(self, projections: Collection[str]) -> set[WeightFormat]:
         return {stored_format(self._files, name) for name in projections}
 
-    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, Size], inputs: Size) -> Matrix:
         return read_quantized(self._files, format, outputs, inputs)
 
-    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+    def _fill(self, targets: Mapping[str, Target]) -> None:
         self._files.fill(targets)
 
 
 class RandomWeights(Weights):
-    """The same on every start. Each matrix keeps its input's magnitude, so any depth stays finite."""
+    """The same on every start. Each matrix keeps its input's magnitude, so any depth stays finite.
+
+    A rank draws only its shares, so each layout has another model.
+    """
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        super().__init__(dtype, device)
+        super().__init__(dtype, device, ranks)
         self._quantization = quantization or Quantization()
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Matrix:
-        return self.read_matrix({name: experts * outputs}, inputs).stacked(experts)
+    def read_stacked(self, name: str, experts: Size, outputs: Size, inputs: Size) -> Matrix:
+        return self.read_matrix({name: extent(experts) * extent(outputs)}, inputs).stacked(extent(experts))
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -146,13 +165,21 @@ class RandomWeights(Weights):
         # `warm` builds a checkpoint's kernels from these, so the same layers have to be left out.
         return set(map(self._quantization.format_of, set(map(of_first_expert, projections))))
 
-    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def _read_quantized(self, format: WeightFormat, outputs: Mapping[str, Size], inputs: Size) -> Matrix:
+        self._agree_on(outputs, inputs)
+        sizes, width = list(map(extent, outputs.values())), extent(inputs)
         if format is WeightFormat.FP8:
-            return random_fp8(list(outputs.values()), inputs, self._quantization.has_blocks, self._generator)
-        return random_in_groups(format, sum(outputs.values()), inputs, self._generator)
+            return random_fp8(sizes, width, self._quantization.has_blocks, self._generator)
+        return random_in_groups(format, sum(sizes), width, self._generator)
 
-    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
-        for name, target in targets.items():
+    def _agree_on(self, *part: object) -> None:
+        """Ranks that hold the same part of a tensor draw the same, whatever each has drawn before."""
+        if self.ranks.mapping.world_size > 1:
+            self._generator.manual_seed(zlib.crc32(repr(part).encode()))
+
+    def _fill(self, targets: Mapping[str, Target]) -> None:
+        for name, (target, shape) in targets.items():
+            self._agree_on(name, shape)
             if name.endswith((".bias", "_bias")) or not target.is_floating_point():
                 target.zero_()
             elif target.dim() > 1:
@@ -171,6 +198,7 @@ def open_weights(
     device: torch.device,
     *,
     is_dummy: bool,
+    ranks: Ranks | None = None,
 ) -> Iterator[Weights]:
     """A model's weights. On a terminal, a bar shows how much of them has been read."""
     if WeightFormat.FP8 in quantization.formats and not has_fp8_products(device):
@@ -181,12 +209,13 @@ def open_weights(
             dtype,
         )
     if is_dummy:
-        yield RandomWeights(dtype, device, quantization)
+        yield RandomWeights(dtype, device, quantization, ranks)
         return
     files, console = weight_files(model, revision), Console(stderr=True)
     columns = *Progress.get_default_columns(), DownloadColumn()
+    is_shown = console.is_terminal and not (ranks and ranks.mapping.world_size > 1)  # ranks share a terminal
     with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
     ) as progress:
         bar = progress.add_task("Reading the weights", total=sum(path.stat().st_size for path in files))
-        yield Checkpoint(files, dtype, device, lambda size: progress.advance(bar, size))
+        yield Checkpoint(files, dtype, device, lambda size: progress.advance(bar, size), ranks)

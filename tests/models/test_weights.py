@@ -69,13 +69,13 @@ def test_a_truncated_file_is_named(tmp_path):
 def test_the_checkpoints_kv_scales_reach_the_cache(tmp_path, monkeypatch, names):
     key_name, value_name = (f"{ATTENTION}.{name}" for name in names)
     save_with(tmp_path, {key_name: torch.tensor(0.25), value_name: torch.tensor([0.5])})
-    given, allocate = [], KVCacheManager.allocate
+    given, allocate = [], KVCacheManager.allocate_pages
 
-    def recording(self, max_tokens, **options):
+    def recording(self, pool_sizes, **options):
         given.append(options.get("scales"))
-        allocate(self, max_tokens, **options)
+        allocate(self, pool_sizes, **options)
 
-    monkeypatch.setattr(KVCacheManager, "allocate", recording)
+    monkeypatch.setattr(KVCacheManager, "allocate_pages", recording)
     start_engine(tmp_path, {"dtype": "fp8"})
     assert given[-1] == {1: (0.25, 0.5)}
 
