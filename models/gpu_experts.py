@@ -42,11 +42,24 @@ class _Queued(NamedTuple):
 
 class GpuExperts:
     def __init__(
-        self, router: Router, gate_up: Packed, down: Packed, activation: Activation, dtype: torch.dtype
+        self,
+        router: Router,
+        gate_up: Packed,
+        down: Packed,
+        activation: Activation,
+        dtype: torch.dtype,
+        held: range | None = None,
     ) -> None:
+        """The router knows all experts. The weights are of those that are `held`."""
+        every = range(len(router.weight))
+        held = held or every
         routing, groups = router.routing, router.routing.groups or Groups(1, 1)
         weighing = routing.scores == "softmax", routing.renormalises, float(routing.scale)
-        self._rule = Rule(len(router.weight), routing.top_k, *weighing, *astuple(groups))
+        self._rule = Rule(len(every), routing.top_k, *weighing, *astuple(groups), len(held))
+        # Not compiled in, so that the ranks share their kernels.
+        self._first_held = (
+            None if held == every else router.weight.new_tensor([held.start], dtype=torch.int32)
+        )
         self._constant_rule = constants(self._rule)
         self._terms = _as_terms(router.weight, dtype)
         self._bias = router.bias
@@ -71,8 +84,9 @@ class GpuExperts:
             multiply_tiled(values, self._gate_up, inner, self._activation, False, choice.queues, rule)
             multiply_tiled(inner, self._down, results, None, False, choice.queues, rule)
             add_shares[num_tokens, triton.cdiv(width, _CHANNELS)](
-                results, choice.shares, residual, width, rule.TOP_K, _CHANNELS, **overlap.launch_options()
-            )
+                results, choice.shares, residual, width, rule.TOP_K, rule.HELD < rule.EXPERTS, _CHANNELS,
+                **overlap.launch_options(),
+            )  # fmt: skip
         elif num_tokens:
             multiply_lone(values, self._gate_up, inner, self._activation, False, choice, rule)
             multiply_lone(inner, self._down, residual, None, True, choice, rule)
@@ -107,7 +121,7 @@ class GpuExperts:
 
     def _new_choice(self, num_tokens: int, parts: int) -> Choice:
         values = self._terms.new_empty(num_tokens, parts, self._rule.EXPERTS, dtype=torch.float32)
-        return Choice(values, self._correction)
+        return Choice(values, self._correction, self._first_held)
 
     def _choose(self, choice: Choice, queues: Queues | None) -> Choice:
         num_tokens, parts, _ = choice.logits.shape
@@ -121,7 +135,12 @@ class GpuExperts:
 
 
 def load_gpu_experts(
-    router: Router, stacks: Iterator[Stack], spec: ExpertsSpec, outer: int, dtype: torch.dtype
+    router: Router,
+    stacks: Iterator[Stack],
+    spec: ExpertsSpec,
+    outer: int,
+    dtype: torch.dtype,
+    held: range | None = None,
 ) -> GpuExperts:
     """`stacks` reads each when it is asked, so only one is ever held twice."""
     if dtype.itemsize != 2:
@@ -132,7 +151,7 @@ def load_gpu_experts(
             f"{spec.width}. Serve this model with --device cpu."
         )
     gate_up, down = starmap(pack, stacks)
-    return GpuExperts(router, gate_up, down, spec.activation, dtype)
+    return GpuExperts(router, gate_up, down, spec.activation, dtype, held)
 
 
 def _as_terms(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -32,8 +32,8 @@ def multiply_lone(
     choice: Choice | None = None,
     rule: Rule | None = None,
 ) -> None:
-    options = _lone_options(weight.coding, activation, adds, rule)
-    lone_product[len(out), weight.coding.tiles](
+    tiling, options = _lone_options(weight.coding, activation, adds, rule)
+    lone_product[len(out), weight.coding.tiles * tiling.slices](
         values.view(torch.int32), weight.tensors, out, choice, **options
     )
 
@@ -52,7 +52,7 @@ def multiply_tiled(
         weight.coding, triton.next_power_of_2(num_tokens), activation, adds, rule
     )
     # Each queue may end in a tile with just one token.
-    queue_count = min(len(out), rule.EXPERTS if rule else 1)
+    queue_count = min(len(out), rule.HELD if rule else 1)
     height = queue_count + (len(out) - queue_count) // tiling.tokens
     grid = (height * triton.cdiv(weight.coding.tiles, tiling.tiles),)
     tiled_product[grid](values, weight.tensors, out, queues, num_tokens, **options)
@@ -66,21 +66,20 @@ def constants(values: Any) -> Any:
 @cache
 def _lone_options(
     coding: Coding, activation: Activation | None, adds: bool, rule: Rule | None
-) -> dict[str, Any]:
+) -> tuple[Tiling, dict[str, Any]]:
     top_k = rule.TOP_K if rule else 1
     rows, experts = (1, triton.next_power_of_2(top_k)) if adds else (top_k, 1)
     tiling = lone_tiling(coding, rows, experts)
-    return {"SPLITS": tiling.warps // experts, **_options(coding, tiling, activation, adds, rule)}
+    return tiling, {"SPLITS": tiling.warps // experts, **_options(coding, tiling, activation, adds, rule)}
 
 
 @cache
 def _tiled_options(
     coding: Coding, num_tokens: int, activation: Activation | None, adds: bool, rule: Rule | None
 ) -> tuple[Tiling, dict[str, Any]]:
-    if rule:  # twice the mean, since queues differ in length
-        tiling = tiled_tiling(
-            coding, min(num_tokens, -(-2 * num_tokens * rule.TOP_K // rule.EXPERTS)), rule.EXPERTS
-        )
+    if rule:
+        twice_the_mean = triton.cdiv(2 * num_tokens * rule.TOP_K, rule.EXPERTS)  # queues differ in length
+        tiling = tiled_tiling(coding, min(num_tokens, twice_the_mean), rule.HELD)
     else:
         tiling = tiled_tiling(coding, num_tokens, 1)
     options = _options(coding, tiling, activation, adds, rule)
@@ -90,7 +89,7 @@ def _tiled_options(
 def _options(
     coding: Coding, tiling: Tiling, activation: Activation | None, adds: bool, rule: Rule | None
 ) -> dict[str, Any]:
-    sizes = tiling.tiles, tiling.units, tiling.stages, tiling.stages + tiling.spare_stages
+    sizes = tiling.tiles, tiling.units, tiling.slices, tiling.stages, tiling.stages + tiling.spare_stages
     return {
         "S": constants(Shape(*coding, coding.tiles, coding.units, *sizes)),
         "R": constants(rule),

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     tokens: int
     units: int
     stages: int
+    slices: int = 1
     spare_stages: int = 0
 
 
@@ -43,15 +44,20 @@ def is_hopper() -> bool:
 
 def lone_tiling(coding: Coding, rows: int, experts: int) -> Tiling:
     """For that many rows of results from a token, each of which sums over that many experts."""
-    units, programs = 1 if coding.bits == 16 else 2, rows * coding.tiles
-    splits = min(
-        triton.next_power_of_2(triton.cdiv(coding.units, units * _MOST_STEPS)), MOST_WARPS // experts
+    units = 1 if coding.bits == 16 else 2
+    # With 4 bits, unpacking takes almost as long as reading, so the busiest SM sets the time.
+    slices = (
+        2
+        if coding.bits == 4 and _busiest(2 * rows * coding.tiles) <= 1.5 * _busiest(rows * coding.tiles)
+        else 1
     )
-    tiling = Tiling(splits * experts, splits * experts, 1, units, 4)
-    input_bytes = tiling.warps * units * UNIT * 2
+    programs, steps = rows * coding.tiles * slices, triton.cdiv(coding.units, units * slices)
+    splits = min(triton.next_power_of_2(triton.cdiv(steps, _MOST_STEPS)), MOST_WARPS // experts)
+    tiling = Tiling(splits * experts, splits * experts, 1, units, 4, slices)
+    input_bytes = tiling.warps * slices * units * UNIT * 2
     stage_bytes = _weight_bytes(coding, tiling) + input_bytes
     stages = 4 if 4 * stage_bytes * programs <= 24 << 20 else 3  # more would not be in flight at once
-    stages = min(stages, _PROGRAM_BYTES // stage_bytes, triton.cdiv(coding.units, units * splits))
+    stages = min(stages, _PROGRAM_BYTES // stage_bytes, triton.cdiv(steps, splits))
     return _spread(coding, tiling._replace(stages=stages), programs, input_bytes)
 
 
@@ -73,6 +79,11 @@ def tiled_tiling(coding: Coding, tokens: int, matrices: int) -> Tiling:
     )
 
 
+def _busiest(programs: int) -> int:
+    """The most that an SM gets, if they are shared evenly."""
+    return int(triton.cdiv(programs, num_sms()))
+
+
 def _weight_bytes(coding: Coding, tiling: Tiling) -> int:
     """Of one stage, with their scales."""
     scale_bytes = {0: 0, 16: 64}.get(coding.group, 32)
@@ -86,6 +97,6 @@ def _spread(coding: Coding, tiling: Tiling, programs: int, input_bytes: int) -> 
     """
     if not is_hopper():
         return tiling
-    too_small = _SM_BYTES // (triton.cdiv(programs, num_sms()) + 1) - _RESERVED_BYTES
+    too_small = _SM_BYTES // (_busiest(programs) + 1) - _RESERVED_BYTES
     missing = too_small + 1 - tiling.stages * (_weight_bytes(coding, tiling) + input_bytes)
     return tiling._replace(spare_stages=max(0, triton.cdiv(missing, input_bytes)))

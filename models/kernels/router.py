@@ -65,15 +65,14 @@ def tiled_logits(
 
 @triton.jit
 def add_shares(
-    results,
-    shares,
-    residual,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    results, shares, residual,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, HAS_GAPS: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAPPED: tl.constexpr,
-):
-    """The grid is (token, BLOCK channels). Slots are added in their order, so every run gives the same."""
+):  # fmt: skip
+    """The grid is (token, BLOCK channels). Slots are added in their order, so every run gives the same.
+
+    With HAS_GAPS, a slot whose share is 0 may have no result.
+    """
     overlap.let_next_kernel_start(OVERLAPPED)
     token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = channels < WIDTH
@@ -81,5 +80,7 @@ def add_shares(
     total = tl.load(residual + token * WIDTH + channels, live).to(tl.float32)
     for slot in tl.static_range(TOP_K):
         row = token * TOP_K + slot
-        total += tl.load(results + row * WIDTH + channels, live).to(tl.float32) * tl.load(shares + row)
+        share = tl.load(shares + row)
+        exists = live & (share != 0) if HAS_GAPS else live
+        total += tl.load(results + row * WIDTH + channels, exists, 0.0).to(tl.float32) * share
     tl.store(residual + token * WIDTH + channels, total, live)

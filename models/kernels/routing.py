@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     GROUPS: int
     KEPT: int
     RANKED_BY: int
+    HELD: int  # of the experts, by this rank
 
 
 class Choice(NamedTuple):
@@ -35,6 +36,9 @@ class Choice(NamedTuple):
     """FP32 [token, part, expert]. A logit is the sum of its parts."""
 
     correction: Any
+    first_held: Any
+    """None if all experts are held. Otherwise they count from this one, and the rest are -1 with share 0."""
+
     experts: Any = None
     """[token, slot], as are the `shares`. Without them, whoever needs them chooses."""
 
@@ -57,7 +61,8 @@ def _in_each_warp(groups, size, warps):
     """For [group, expert]. Every warp holds all of it, so no sum crosses warps."""
     across = min(groups, 32)
     per_thread = [groups // across, max(1, size * across // 32)]
-    return gl.BlockedLayout(per_thread, [across, 32 // across], [warps, 1], [1, 0])
+    along = min(size, 32 // across)  # spare lanes come last: Triton sums a flat tile over adjacent lanes
+    return gl.BlockedLayout(per_thread, [32 // along, along], [warps, 1], [1, 0])
 
 
 @gluon.jit(do_not_specialize=["num_parts"])
@@ -71,6 +76,8 @@ def choose_experts(choice, queues, num_parts, PARTS: gl.constexpr, R: gl.constex
     gl.store(choice.experts + rows, experts, real)
     gl.store(choice.shares + rows, shares, real)
     if queues is not None:
+        if R.HELD < R.EXPERTS:
+            real &= experts >= 0
         places = gl.atomic_add(queues.counts + experts, real.to(gl.int32), real, sem="relaxed")
         gl.store(queues.members + experts.to(gl.int64) * gl.num_programs(0) + places, rows, real)
 
@@ -93,9 +100,9 @@ def recall(choice, token, slots, R: gl.constexpr):
 def find_queue(queues, number, TOKENS: gl.constexpr, R: gl.constexpr):
     """The queues, cut into tiles of tokens: whose is the tile of this number, how long is that queue, and
     how many tiles come before it. Past the last tile, the length is 0."""
-    SIZE: gl.constexpr = _rounded_up(R.EXPERTS)
+    SIZE: gl.constexpr = _rounded_up(R.HELD)
     experts = gl.arange(0, SIZE, gl.BlockedLayout([max(1, SIZE // 32)], [32], [gl.num_warps()], [0]))
-    counts = gl.load(queues.counts + experts, experts < R.EXPERTS, 0)
+    counts = gl.load(queues.counts + experts, experts < R.HELD, 0)
     sizes = (counts + (TOKENS - 1)) // TOKENS
     is_earlier = gl.associative_scan(sizes, 0, _add) <= number
     expert = gl.sum(is_earlier.to(gl.int32), 0)
@@ -148,6 +155,10 @@ def _choose(choice, token, slots, num_parts, PARTS: gl.constexpr, R: gl.constexp
         total += score
     if R.RENORMALISES:
         shares /= total + _SMALLEST_SUM
+    if R.HELD < R.EXPERTS:
+        experts -= gl.load(choice.first_held)
+        is_held = (experts >= 0) & (experts < R.HELD)
+        experts, shares = gl.where(is_held, experts, -1), gl.where(is_held, shares, 0.0)
     return experts, shares * R.SCALE
 
 

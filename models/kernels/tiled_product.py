@@ -74,7 +74,7 @@ def _multiply(
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4 // S.UNITS, 8 * S.UNITS], [WARPS, 1], [1, 0])
     rows, real = _rows(queues, place, TOKENS, LAYOUT)
     own_tiles = expert * S.ALL_TILES + gl.minimum(first_tile + tiles.tile_numbers(S), S.ALL_TILES - 1)
-    streams = tiles.open_streams(weight, own_tiles, own_tiles * 0, S)
+    streams = tiles.open_streams(weight, own_tiles, own_tiles * 0, 0, S)
     for stage in gl.static_range(S.STAGES - 1):
         tiles.start_copy(streams, stage, stage * S.UNITS, S)
     columns = gl.arange(0, DEPTH, gl.SliceLayout(0, LAYOUT))[None, :]

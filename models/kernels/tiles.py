@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     ALL_UNITS: int
     TILES: int  # that a program holds
     UNITS: int  # of each, in a step
+    SLICES: int  # 2 if a program takes half of a tile's g, and the other lanes take the UNITS that follow
     STAGES: int
     INPUT_STAGES: int  # those past STAGES only take up room
 
@@ -51,13 +52,12 @@ def by_warp(warps, per_thread, lanes):
 
 
 @gluon.constexpr_function
-def shared_by_lanes(warps, tiles, runs, words, c_step, g_step):
-    """For [tile, run, word], where lane 4g + c starts at word c * c_step + g * g_step."""
+def shared_by_lanes(warps, tiles, runs, words, *lane_steps):
+    """For [tile, run, word], where the bits of a lane's number make these steps along the words."""
 
     def doubling(first, end):
         return [first << bit for bit in range((end // first).bit_length() - 1)]
 
-    lane_steps = c_step, 2 * c_step, g_step, 2 * g_step, 4 * g_step
     registers = [[0, 0, step] for step in doubling(1, words) if step not in lane_steps]
     registers += [[0, step, 0] for step in doubling(1, runs)] + [
         [step, 0, 0] for step in doubling(warps, tiles)
@@ -78,7 +78,7 @@ def tile_numbers(S: gl.constexpr):
 
 
 @gluon.jit
-def open_streams(weight, tiles, first_units, S: gl.constexpr):
+def open_streams(weight, tiles, first_units, own_slice, S: gl.constexpr):
     """The words of these tiles, each from its own first unit on, and their scales if they have any.
 
     A stream is buffers [stage, tile, run, word], the first step's addresses, and the unit that each lies in.
@@ -86,19 +86,29 @@ def open_streams(weight, tiles, first_units, S: gl.constexpr):
     RUNS: gl.constexpr = S.BITS // 4
     LAYOUT: gl.constexpr = by_warp(gl.num_warps(), 4, 32)
     tiles = tiles.to(gl.int64)
-    runs, words = along(1, S.UNITS * RUNS, LAYOUT), along(2, 128, LAYOUT)
-    runs += per_run(first_units, LAYOUT) * RUNS
+    firsts, words = _sliced(first_units, own_slice, 128, LAYOUT, S)
+    runs = firsts * RUNS + along(1, S.UNITS * RUNS, LAYOUT)
     pointers = weight.words + per_run(tiles, LAYOUT) * (S.ALL_UNITS * RUNS * 128) + (runs * 128 + words)
     streams = ((allocate(S.STAGES, S.UNITS * RUNS, 128, S), pointers, runs // RUNS),)
     if S.GROUP:
         WORDS: gl.constexpr = 16 if S.GROUP == 16 else 8
         SHARING: gl.constexpr = 2 if S.GROUP > UNIT else 1
         SCALES: gl.constexpr = by_warp(gl.num_warps(), 4, WORDS // 4)
-        units, words = along(1, S.UNITS, SCALES), along(2, WORDS, SCALES)
-        units += per_run(first_units, SCALES)
+        firsts, words = _sliced(first_units, own_slice, WORDS, SCALES, S)
+        units = firsts + along(1, S.UNITS, SCALES)
         spans = per_run(tiles, SCALES) * ((S.ALL_UNITS + SHARING - 1) // SHARING) + units // SHARING
         streams += ((allocate(S.STAGES, S.UNITS, WORDS, S), weight.scales + spans * WORDS + words, units),)
     return streams
+
+
+@gluon.jit
+def _sliced(first_units, own_slice, WORDS: gl.constexpr, LAYOUT: gl.constexpr, S: gl.constexpr):
+    """For each word of a buffer's run: the first unit that it takes, and its place in the run there."""
+    firsts, words = per_run(first_units, LAYOUT), along(2, WORDS, LAYOUT)
+    if S.SLICES > 1:
+        SHARE: gl.constexpr = WORDS // S.SLICES
+        firsts, words = firsts + words // SHARE * S.UNITS, own_slice * SHARE + words % SHARE
+    return firsts, words
 
 
 @gluon.jit
@@ -123,7 +133,9 @@ def read(streams, stage, S: gl.constexpr):
     scales = words
     if S.GROUP:
         WORDS: gl.constexpr = 2 if S.GROUP == 16 else 1
-        LAYOUT: gl.constexpr = shared_by_lanes(gl.num_warps(), S.TILES, S.UNITS, 8 * WORDS, 0, WORDS)
+        LAYOUT: gl.constexpr = shared_by_lanes(
+            gl.num_warps(), S.TILES, S.UNITS, 8 * WORDS, 0, 0, WORDS, 2 * WORDS, 4 * WORDS
+        )
         scales = streams[1][0].index(stage).load(LAYOUT)
     return words, scales
 

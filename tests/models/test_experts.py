@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.models import gpu_experts
+from fmha_serve.models import gpu_experts, packed_tilings
 from fmha_serve.models.experts import Stack, TorchExperts
 from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, ExpertsSpec, Groups, Routing, Situ
 from fmha_serve.models.gpu_experts import GpuExperts
@@ -31,6 +31,7 @@ FAMILIES = {
         12,
         256,
     ),
+    "small-groups": (Routing(2, "sigmoid", groups=Groups(4, 2), correction="b"), SWIGLU, "plain", 8, 8),
     "m3": (
         Routing(2, "sigmoid", scale=2.0, correction="b", in_fp32=True),
         ClampedSwiGlu(1.5),
@@ -40,6 +41,12 @@ FAMILIES = {
     ),
     "k3": (Routing(2, "sigmoid", correction="b"), Situ(1.0, 2.0), "mxfp8", 5, 896),
 }
+
+
+@pytest.fixture(autouse=True)
+def sms_without_a_gpu(monkeypatch):
+    if DEVICE == "cpu":  # with so few, some of the small matrices are cut into slices and some are not
+        monkeypatch.setattr(packed_tilings, "num_sms", lambda: 8)
 
 
 def make_parts(family):
@@ -168,6 +175,24 @@ def test_what_the_kernels_cannot_run_is_refused(dtype, width, fix):
 def test_a_choice_that_cannot_be_made_is_refused(routing):
     with pytest.raises(ConfigError, match=r"config\.json"):
         ExpertsSpec(8, 32, routing)
+
+
+@pytest.mark.parametrize("tokens", [2, 4, pytest.param(700, marks=pytest.mark.gpu)])
+def test_the_parts_of_ranks_that_hold_some_experts_add_up(tokens):
+    router, *stacks, activation = parts = make_parts("gpt-oss")
+    count, values = len(router.weight), normal(tokens, router.weight.shape[1], dtype=DTYPE)
+    total = torch.zeros_like(values, dtype=torch.float64)
+    for held in (range(1), range(1, count)):
+        own = slice(held.start, held.stop)
+        gate_up, down = (pack(matrix[own], bias[own]) for matrix, bias in stacks)
+        experts, part = GpuExperts(router, gate_up, down, activation, DTYPE, held), torch.zeros_like(values)
+        experts.add_to(part, *experts.route(values, None))
+        has_none = ~torch.isin(router(values)[0], torch.tensor(held, device=DEVICE)).any(1)
+        assert not part[has_none].any()
+        total += part
+    whole, plain = torch.zeros_like(values), TorchExperts(*parts)
+    plain.add_to(whole, *plain.route(values, None))
+    assert_close(total.to(DTYPE), whole.double(), "mxfp4")
 
 
 def test_one_expert_can_take_every_token():

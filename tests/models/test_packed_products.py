@@ -10,7 +10,12 @@ from fmha_serve.models.linear import Norm
 from fmha_serve.models.packed_products import GpuPackedLinear
 from tests.models.random_matrices import DEVICE, DTYPES, assert_close, normal, random_matrix
 
-SMALL = [("mxfp8", 1, 16, 3616, True), ("nvfp4", 1, 21, 80, False), ("mxfp4", 3, 80, 160, True)]
+SMALL = [
+    ("mxfp8", 1, 16, 3616, True),
+    ("nvfp4", 1, 21, 80, False),
+    ("mxfp4", 1, 144, 800, True),
+    ("mxfp4", 3, 80, 160, True),
+]
 LARGE = [
     ("mxfp8", 1, 6144, 8192, False),
     ("nvfp4", 2, 1040, 2880, True),
@@ -18,6 +23,12 @@ LARGE = [
     ("nvfp4", 50, 2048, 1040, False),
     ("mxfp8", 1300, 1552, 1056, True),
 ]
+
+
+@pytest.fixture(autouse=True)
+def sms_without_a_gpu(monkeypatch):
+    if DEVICE == "cpu":  # with so few, some of the small matrices are cut into slices and some are not
+        monkeypatch.setattr(packed_tilings, "num_sms", lambda: 8)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
