@@ -76,7 +76,6 @@ KEYS: dict[str, Key] = {
     "telemetry": Key(Fate.IGNORED, OFF),
     "trust_remote_code": Key(Fate.IGNORED, OFF),  # a checkpoint's code never runs
 
-    "speculative_config.use_relaxed_acceptance_for_thinking": _unserved(*OFF),
     "sparse_attention_config.sparse_disable_index_value": _unserved(*ON),
     "sparse_attention_config.sparse_score_type": _unserved("max"),
 
@@ -101,6 +100,7 @@ KEYS: dict[str, Key] = {
     "post_processor_hook": _PYTHON_PLUGIN,
     "server_role": _DISAGGREGATION,
     "speculative_config.use_dynamic_tree": _refused("tree-shaped speculation", *OFF),
+    "speculative_config.use_relaxed_acceptance_for_thinking": _refused("relaxed acceptance of drafts", *OFF),
     "video_pruning_rate": _MULTIMODAL,
     "visual_gen_args": _refused("image or video generation"),
 }  # fmt: skip

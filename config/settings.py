@@ -30,6 +30,9 @@ from fmha_serve.config.values import (
 )
 from fmha_serve.core.errors import ConfigError
 
+GPU_STALL_TIMEOUT_S, CPU_STALL_TIMEOUT_S = 60, 600
+"""A CPU can take minutes over one step."""
+
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
@@ -160,6 +163,9 @@ class Settings(Block):
     def unserved_keys(self) -> tuple[str, ...]:
         """Keys that were given, leave the routes as they are, and cannot be served."""
         return (*self._unserved_keys, *unknown_parsers(self.tool_parser, self.reasoning_parser))
+
+    def stall_timeout(self, *, is_gpu: bool) -> int:
+        return self.stall_timeout_s or (GPU_STALL_TIMEOUT_S if is_gpu else CPU_STALL_TIMEOUT_S)
 
     @property
     def model_id(self) -> str:

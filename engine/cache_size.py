@@ -60,7 +60,9 @@ def fit_limits(deployment: Deployment, sizes: Sequence[int]) -> BatchLimits:
 
 
 def describe_costs(deployment: Deployment) -> Iterator[str]:
-    """What a token and a sequence cost, in lines."""
+    """What a token and a sequence cost, in lines. In a pipeline, on the stage where they cost most."""
+    stages = range(0, deployment.mapping.world_size, deployment.mapping.stage_size)
+    deployment = max(map(deployment.on_rank, stages), key=lambda each: each.bytes_per_token)
     paging, context = deployment.cache.paging, deployment.limits.max_seq_len
     line = f"KV cache: {deployment.bytes_per_token:,} bytes per token per rank"
     if deployment.draft_cache:

@@ -7,22 +7,30 @@ import logging
 import os
 from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Dtype, LayerKind, LayerSpec, Role
 from fmha_serve.core.device import CPU, Device, detect_device
 from fmha_serve.core.errors import ConfigError, SetupError
+from fmha_serve.core.mapping import Mapping
 from fmha_serve.core.routes import Routes, format_layers
 from fmha_serve.engine.draft_plan import mtp_layers, read_draft_config, unserved_speculation
+from fmha_serve.engine.modeling import Modeling, choose_modeling
+from fmha_serve.engine.parallel.stage import stage_cache
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.layer_weights import mean_layer_weights
 from fmha_serve.models.model_config import ModelConfig
+from fmha_serve.models.sharding import unsplittable
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.profile import load_profile
 from fmha_serve.selector.rules import require_triton_for
 from fmha_serve.selector.selector import Selector
+
+if TYPE_CHECKING:
+    from fmha_serve.core.collectives import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +56,34 @@ class Deployment:
     """Set where the draft model has a cache of its own."""
 
     routes: Routes
-    """Of both caches."""
+    """Of both caches, and of all stages of a pipeline."""
 
     limits: BatchLimits
     graph_batch_sizes: tuple[int, ...]
     """The decode batch sizes to capture, in rising order. Empty if CUDA graphs are off, as on the CPU."""
 
+    mapping: Mapping
+    modeling: Modeling
     draft_config: ModelConfig | None = None
     """Of the draft checkpoint, if there is one."""
+
+    ranks: "Ranks | None" = None
+    """Set in each rank's own process, if there are several."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.routes.to_json() | self.modeling.to_json()
+
+    def on_rank(self, rank: int, ranks: "Ranks | None" = None) -> "Deployment":
+        """With caches for that rank's layers alone. A draft's layers are the last stage's."""
+        mapping, count = self.mapping.at(rank), self.model_config.num_hidden_layers
+        own = mapping.layers(count)
+        layers = range(own.start, self.caches[-1].layers[-1].index + 1 if mapping.is_last_stage else own.stop)
+        cache, *drafts = (
+            stage_cache(each, self.caches, layers) if mapping.pp > 1 else each for each in self.caches
+        )
+        return replace(
+            self, mapping=mapping, ranks=ranks, cache=cache, draft_cache=drafts[0] if drafts else None
+        )
 
     @property
     def graph_token_counts(self) -> tuple[int, ...]:
@@ -138,16 +166,47 @@ def plan_deployment(
     graphs = settings.cuda_graph_config if device.is_gpu else None
     graph_sizes = graphs.sizes_up_to(limits.max_requests) if graphs else ()
     draft_cache = draft_caches[0] if draft_caches else None
-    return Deployment(settings, device, model, dtype, cache, draft_cache, routes, limits, graph_sizes, draft)
+    mapping = mapping_of(settings)
+    modeling = choose_modeling(settings, model, mapping, device, dtype, cache.layers)
+    return Deployment(
+        settings=settings,
+        device=device,
+        model_config=modeling.applied_to(model),
+        dtype=dtype,
+        cache=cache,
+        draft_cache=draft_cache,
+        routes=routes,
+        limits=limits,
+        graph_batch_sizes=graph_sizes,
+        mapping=mapping,
+        modeling=modeling,
+        draft_config=draft,
+    )
+
+
+def mapping_of(settings: Settings) -> Mapping:
+    """Rank 0's. Raises `ConfigError` for sizes that do not fit together."""
+    return Mapping.of(
+        settings.tensor_parallel_size,
+        settings.pipeline_parallel_size,
+        settings.context_parallel_size,
+        attention_dp=settings.enable_attention_dp,
+        moe_tp=settings.moe_tensor_parallel_size,
+        moe_ep=settings.moe_expert_parallel_size,
+    )
 
 
 def _unserved(settings: Settings, model: ModelConfig, draft: ModelConfig | None) -> list[str]:
-    features = model.unserved()
-    for key in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):
-        if (size := getattr(settings, key)) > 1:
-            features.append(f"more than one GPU ({key} is {size})")
-    if settings.modeling_v2 == "require":
-        features.append("model targets (modeling_v2 is require)")
+    mapping, speculation = mapping_of(settings), settings.speculative_config
+    features = [*model.unserved(), *unsplittable(model, mapping)]
+    if mapping.cp > 1:
+        features.append(f"context parallelism (context_parallel_size is {mapping.cp})")
+    if mapping.pp > 1 and mapping.dp > 1:
+        features.append("enable_attention_dp together with pipeline parallelism")
+    if mapping.pp > 1 and speculation and speculation.has_draft_model:
+        features.append(f"{speculation.decoding_type} drafts under pipeline parallelism (MTP and NGram run)")
+    elif draft:
+        features += unsplittable(draft, mapping)
     if settings.speculative_config:
         features += unserved_speculation(settings, model, draft)
     return [*features, *(f"the key {key}" for key in settings.unserved_keys)]
@@ -210,12 +269,12 @@ def _cached_layers(
     specs = _with_windows(settings, model, specs)
     if recurrent := [index for index, spec in enumerate(specs) if spec.kind is LayerKind.RECURRENT]:
         _refuse_what_states_cannot_do(settings, recurrent)
-    ranks = 1 if settings.enable_attention_dp else settings.tensor_parallel_size
+    mapping = mapping_of(settings)
     kv_dtypes = settings.kv_cache_config.dtypes_by_layer(len(specs))
     return [
         CachedLayer(
             index,
-            replace(_one_rank(spec, ranks), dtype=dtype),
+            replace(mapping.layer(spec), dtype=dtype),
             dtype if index in recurrent else asked or _declared_kv(model) or dtype,
         )
         for index, (spec, asked) in enumerate(zip(specs, kv_dtypes, strict=True))
@@ -260,22 +319,6 @@ def _refuse_what_states_cannot_do(settings: Settings, layers: list[int]) -> None
         raise ConfigError(f"speculative_config is set, but no draft could be taken back: {why}. Remove it.")
 
 
-def _one_rank(spec: LayerSpec, ranks: int) -> LayerSpec:
-    """A layer's heads on one rank. KV heads are replicated where there are fewer than ranks."""
-
-    def splits(ways: int) -> bool:
-        return spec.num_heads % ways == 0 and 0 in (spec.num_kv_heads % ways, ways % spec.num_kv_heads)
-
-    if not splits(ranks):
-        sizes = ", ".join(str(ways) for ways in range(1, spec.num_heads + 1) if splits(ways))
-        raise ConfigError(
-            f"tensor_parallel_size is {ranks}, but the {spec.role} model's {spec.num_heads} query and "
-            f"{spec.num_kv_heads} KV heads do not split that way. "
-            f"Use one of {sizes}, or --enable_attention_dp."
-        )
-    return replace(spec, num_heads=spec.num_heads // ranks, num_kv_heads=max(1, spec.num_kv_heads // ranks))
-
-
 def _declared_kv(model: ModelConfig) -> Dtype | None:
     declared = model.quantization.kv_cache
     if declared not in (None, Dtype.FP8, Dtype.NVFP4):
@@ -292,5 +335,10 @@ def _page_size(settings: Settings, model: ModelConfig) -> int:
         raise ConfigError(
             f"kv_cache_config.tokens_per_block is {asked}, but {model.architecture} needs pages of "
             f"{required} tokens. Remove the key, or set it to {required}."
+        )
+    if settings.cp_config.tokens_per_block not in (None, required or asked):
+        raise ConfigError(
+            f"cp_config.tokens_per_block is {settings.cp_config.tokens_per_block}, but pages hold "
+            f"{required or asked} tokens. Remove it, or set kv_cache_config.tokens_per_block to match."
         )
     return required or asked

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.grammar import Grammars
+from fmha_serve.engine.grammar import Grammars, Guide
 from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.kernel_source import KernelSource
 from fmha_serve.engine.outputs import EngineStats, StepOutput
+from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.request import Request
-from fmha_serve.engine.runner import Results
+from fmha_serve.engine.runner import Pending
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.scheduler import Scheduler
 from fmha_serve.engine.startup import start
@@ -26,17 +29,23 @@ _NOT_FINITE = (
 
 
 class Engine:
-    def __init__(self, deployment: Deployment, kernels: KernelSource | None = None) -> None:
-        """Loads the model and warms every path. Raises `SetupError` or `ConfigError`."""
+    def __init__(
+        self, deployment: Deployment, kernels: KernelSource | None = None, peers: Peers | None = None
+    ) -> None:
+        """Loads the model and warms every path. Raises `SetupError` or `ConfigError`.
+
+        With `peers` it is one of several ranks, and each of its replica must be given the same calls.
+        """
+        assert peers or deployment.mapping.world_size == 1, "several ranks take a ParallelEngine"
         settings, vocab_size = deployment.settings, deployment.model_config.vocab_size
         self._eos_tokens = frozenset(
             token for token in deployment.model_config.eos_token_ids if 0 <= token < vocab_size
         )
         kernels = kernels or open_kernels(deployment)
         self._using_kernels = kernels.in_use if kernels else nullcontext
-        self._grammars = Grammars(settings, vocab_size, self._eos_tokens)
-        with self._using_kernels():
-            self._attentions, self._runner, limits = start(deployment, self._grammars)
+        self.grammars = Grammars(settings, vocab_size, self._eos_tokens)
+        with self._using_kernels(), deployment.modeling.starting():
+            self._attentions, self._runner, limits = start(deployment, self.grammars, peers)
         if kernels:
             kernels.is_ready = True
         self.max_seq_len = limits.max_seq_len
@@ -53,20 +62,32 @@ class Engine:
             max_drafts,
             deployment.efficient_step_tokens,
         )
-        self._in_flight: Results | None = None
+        self._in_flight: Pending | None = None
 
     def add(
-        self, request_id: int, prompt: Sequence[int], params: SamplingParams, cache_salt: str = ""
+        self,
+        request_id: int,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        cache_salt: str = "",
+        guide: Guide | None = None,
     ) -> None:
-        """Queues one sequence. For `n` choices, add each with `params.for_choice(index)`."""
+        """Queues one sequence. For `n` choices, add each with `params.for_choice(index)`.
+
+        A `guide` is ready, and takes the place of a grammar in `params`.
+        """
         if request_id in self._scheduler.requests:
             raise RequestError(f"Request {request_id} has not ended, so its id cannot be used again.")
         tokens = self.admission.checked_tokens(prompt, params)
         max_len = min(len(tokens) + (params.max_tokens or self.max_seq_len), self.max_seq_len)
         stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_tokens)
         lease = self._deployment.cache.allocator.lease(cache_salt, self._deployment.page_lookahead)
-        guide = None if params.grammar is None else self._grammars.start(params.grammar)
-        self._scheduler.add(Request(request_id, tokens, params, max_len, stop_tokens, lease, guide))
+        compiling = None if params.grammar is None else self.grammars.start(params.grammar)
+        self._scheduler.add(
+            Request(request_id, tokens, params, max_len, stop_tokens, lease, guide or compiling)
+        )
+        if guide:
+            self._scheduler.queue_compiled()  # at once, as on the ranks that have no guide for it
 
     def abort(self, request_id: int) -> None:
         """Frees a request at once; it gives no more output. An id that has ended is ignored."""
@@ -96,17 +117,21 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._scheduler.stats
 
+    @property
+    def gpu_bytes_used(self) -> int:
+        return torch.cuda.memory_reserved() if self._deployment.device.is_gpu else 0
+
     def routes(self) -> dict[str, Any]:
         """The route table, with how many layer calls each route has served."""
         rows = [row for attention in self._attentions for row in attention.report()["routes"]]
-        return self._deployment.routes.to_json() | {"routes": rows}
+        return self._deployment.to_json() | {"routes": rows}
 
     def _step(self) -> list[StepOutput]:
         outputs = self._scheduler.queue_compiled()
         if self._deployment.draft_len:
             outputs += self._receive()  # the next step's lengths depend on what was accepted
         step = self._scheduler.schedule()
-        forwarded = self._runner.forward(step) if step else None
+        forwarded = self._runner.forward(step) if step else self._runner.idle()
         # The device is busy with that pass, and the sampler then knows every earlier token.
         outputs += self._receive()
         if forwarded:

@@ -27,7 +27,8 @@ DISTRIBUTIONS = ("torch", "triton", "flashinfer-python", "apache-tvm-ffi", "nvid
 KEYS_THAT_CHOOSE_KERNELS = {
     "revision", "dtype", "model_kwargs", "max_batch_size", "max_num_tokens", "max_seq_len",
     "kv_cache_config", "cuda_graph_config", "tensor_parallel_size", "enable_attention_dp",
-    "speculative_config", "sparse_attention_config", "profile",
+    "pipeline_parallel_size", "context_parallel_size", "moe_expert_parallel_size", "moe_tensor_parallel_size",
+    "modeling_v2", "speculative_config", "sparse_attention_config", "profile",
 }  # fmt: skip
 
 

@@ -1,20 +1,22 @@
-"""Generate in this process, with no server. Shaped like TensorRT-LLM's `LLM`."""
+"""Generate with no server: in this process, or on ranks that it starts. Shaped like TensorRT-LLM's `LLM`."""
 
 import itertools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import Any, Self, cast, overload
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.chat_template import Conversation
-from fmha_serve.engine.deployment import plan_deployment
+from fmha_serve.engine.deployment import mapping_of, plan_deployment
 from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.generation import Choice, CompletionOutput, Generation
 from fmha_serve.engine.intake import Intake, Prompt, as_prompts, is_one_prompt
 from fmha_serve.engine.outputs import TokenLogprobs
+from fmha_serve.engine.parallel.engine import ParallelEngine
+from fmha_serve.engine.parallel.processes import before_first_rank, follow_first_rank
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.text import load_codec
 
@@ -70,11 +72,13 @@ class LLM:
         """`settings` are the keys of the server's YAML file. Raises `ConfigError` or `SetupError`."""
         if isinstance(model, Settings) and settings:
             raise TypeError("Give a Settings or keys, not both.")
-        self.deployment = plan_deployment(
-            model if isinstance(model, Settings) else Settings.build(model=model, **settings)
-        )
-        codec = load_codec(self.deployment.settings)
-        self.engine = Engine(self.deployment)
+        given = model if isinstance(model, Settings) else Settings.build(model=model, **settings)
+        if is_parallel := mapping_of(given).world_size > 1:
+            follow_first_rank(given)
+        with before_first_rank(given):
+            self.deployment = plan_deployment(given)
+            codec = load_codec(given)
+        self.engine = ParallelEngine(self.deployment) if is_parallel else Engine(self.deployment)
         self.intake = Intake(self.engine.admission, codec)
         self._ids = itertools.count()
         self._running: dict[int, tuple[Choice, _Request]] = {}
@@ -141,6 +145,17 @@ class LLM:
     def routes(self) -> dict[str, Any]:
         """Which library serves each attention case, with call counts, as at `/v1/attention/routes`."""
         return self.engine.routes()
+
+    def shutdown(self) -> None:
+        """Ends the ranks of a parallel deployment. So does the end of this object, or of the program."""
+        if isinstance(self.engine, ParallelEngine):
+            self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
 
     def _run(
         self, generations: Sequence[Generation], prompts: Sequence[Prompt | None]

@@ -14,6 +14,8 @@ from fmha_serve.core.batch import NULL_PAGE, Batch
 from fmha_serve.core.case import Phase
 from fmha_serve.core.tensors import upload
 from fmha_serve.engine.graphs import Recorder, Replay
+from fmha_serve.engine.parallel.lockstep import agree_on_pass
+from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.selector.attention import Outside, RoutedAttention
@@ -58,6 +60,11 @@ class Passes:
         self._inputs = torch.zeros(3 * max_rows, dtype=torch.int64, device=table.tokens.device)
         self._shapes: Shapes = {}
         self._replays: dict[tuple[tuple[Phase, ...], int, bool], Replay] = {}
+        self._peers: Peers | None = None
+        self._lockstep: Peers | None = None
+
+    def join(self, peers: Peers) -> None:
+        self._peers, self._lockstep = peers, peers if peers.ranks.mapping.dp > 1 else None
 
     def run(self, groups: Sequence[Group], sources: Indices, rows: Indices | None = None) -> torch.Tensor:
         """Launches a pass over the tokens at `sources`. Gives the hidden states of `rows`, or of all.
@@ -65,8 +72,32 @@ class Passes:
         They last until the next pass of any model.
         """
         phases, num_tokens = tuple([group.phase for group in groups]), len(sources)
+        if self._lockstep:
+            agreed = agree_on_pass(self._lockstep, self._shapes, phases, num_tokens)
+            assert agreed
+            return self._run(phases, groups, sources, rows, agreed.padded)
         sizes = self._shapes.get(phases, ())
         padded = sizes[bisect_left(sizes, num_tokens)] if sizes and num_tokens <= sizes[-1] else None
+        return self._run(phases, groups, sources, rows, padded)
+
+    def keep_company(self) -> bool:
+        """Under attention DP: joins the other ranks' next pass with stand-ins. False if none has one."""
+        if not (agreed := self._lockstep and agree_on_pass(self._lockstep, self._shapes, (), 0)):
+            return False
+        groups = [self._stand_in(phase) for phase in agreed.phases]
+        sources = np.zeros(sum(group.query_lens[0] for group in groups), np.int64)
+        self._run(agreed.phases, groups, sources, None, agreed.padded)
+        return True
+
+    def _run(
+        self,
+        phases: tuple[Phase, ...],
+        groups: Sequence[Group],
+        sources: Indices,
+        rows: Indices | None,
+        padded: int | None,
+    ) -> torch.Tensor:
+        num_tokens = len(sources)
         batches = self._batches(groups, padded)
         shares = self._plan(batches, padded)
 
@@ -89,6 +120,8 @@ class Passes:
     def capture(self, shapes: Shapes, record: Recorder) -> None:
         """The graphs hold the addresses of the pages, so the pool must be the final one."""
         self._inputs.zero_()
+        if self._lockstep:
+            self._lockstep.ranks.current.most_rows = None  # all ranks capture the same sizes
         warm_sizes: set[int] = set()
         warm_kinds: set[tuple[tuple[Phase, ...], bool]] = set()
         # The smaller graphs then fit in the memory of the largest.
@@ -129,8 +162,13 @@ class Passes:
         self, size: int, outside: Outside | None = None, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
         tokens = self._table.tokens.index_select(0, self._inputs[size : 2 * size])
-        self._attention.outside = outside
+        self._send_outside(outside)
         try:
             return self._forward(tokens, self._inputs[:size], self._attention, rows)
         finally:
-            self._attention.outside = None
+            self._send_outside(None)
+
+    def _send_outside(self, outside: Outside | None) -> None:
+        self._attention.outside = outside
+        if self._peers:
+            self._peers.ranks.current.outside = outside

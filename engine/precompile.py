@@ -19,10 +19,11 @@ ROW_COUNTS = (1, 2)
 """More rows could reach cuBLAS, which keeps a workspace for each thread, at the KV cache's cost."""
 
 
-def compile_jobs(model: Model) -> list[Callable[[], None]]:
+def compile_jobs(model: Model, *, is_sharded: bool = False) -> list[Callable[[], None]]:
+    """A sharded model's layers hold collectives, which threads would reach in another order on each rank."""
     jobs: list[Callable[[], None]] = [partial(_mask, model)]
     jobs += [partial(_draw, model, dtype) for dtype in {model.embedding.dtype, torch.float32}]
-    if isinstance(model, Decoder):
+    if isinstance(model, Decoder) and not is_sharded:
         unlike = {(type(layer.attention), type(layer.feed_forward)): layer for layer in model.layers}
         for count in ROW_COUNTS:
             residual = model.embedding.new_zeros(count, model.config.hidden_size)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from fmha_serve.core.collectives import Group
 from fmha_serve.engine.draw import draw, report_logprobs
 from fmha_serve.engine.grammar import GuidedRow, mask_logits
 from fmha_serve.engine.outputs import TokenLogprobs
@@ -83,8 +84,10 @@ class Picks:
 
 
 class Sampler:
-    def __init__(self, head: Head, table: TokenTable) -> None:
+    def __init__(self, head: Head, table: TokenTable, sharers: Group | None = None) -> None:
+        """`sharers` are the ranks that split the model's layers. All take the picks of the first."""
         self._head = head
+        self._sharers = sharers
         self._table = table
 
     def pick(
@@ -117,6 +120,8 @@ class Sampler:
             if counts:
                 report = Report.of(unmasked, tokens[reported], list(counts.values()))
                 reports.append(([start + at for at in counts], report))
+        if self._sharers:
+            self._sharers.broadcast(results, 0)
         return Picks(requests, drafts, Download([results]), logits.dtype, reports)
 
     def score(self, hidden: torch.Tensor, chunk: Chunk) -> Iterator[Report]:

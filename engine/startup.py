@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from typing import cast
 
 import torch
 
@@ -20,12 +21,15 @@ from fmha_serve.engine.deployment import Deployment
 from fmha_serve.engine.grammar import Grammars
 from fmha_serve.engine.graphs import cuda_recorder
 from fmha_serve.engine.loading import Scales, cached_layers, load_drafter, weights_of
+from fmha_serve.engine.parallel.peers import Peers
+from fmha_serve.engine.parallel.pipeline import Pipeline
 from fmha_serve.engine.precompile import compile_jobs
-from fmha_serve.engine.runner import Runner
+from fmha_serve.engine.runner import Runner, StepRunner
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.engine.warmup import WarmUp, attend_at_every_batch_size
 from fmha_serve.models.build import Model, build_model, builds_alone, fit_to_cache, is_capturable
+from fmha_serve.models.decoder import Decoder
 from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)
@@ -34,32 +38,40 @@ _SMALLER_MODEL = "use a smaller model"
 _LESS_CACHE = "lower --free_gpu_memory_fraction"
 
 
-def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttention], Runner, BatchLimits]:
+def start(
+    deployment: Deployment, grammars: Grammars, peers: Peers | None = None
+) -> tuple[list[RoutedAttention], StepRunner, BatchLimits]:
     """Gives the target's attention and then any draft model's.
 
     The limits that it gives are the deployment's, but for what the cache cannot hold.
     """
-    limits, page_size = deployment.limits, deployment.cache.page_size
+    limits, page_size, mapping = deployment.limits, deployment.cache.page_size, deployment.mapping
     attentions, target = _build_routes_and_load(deployment)
     table = TokenTable(target.config.vocab_size, limits.max_requests, deployment.draft_len, target.device)
     drafter, draft_scales = None, Scales()
-    if deployment.draft_len:
+    if deployment.draft_len and mapping.is_last_stage:
         with _stage("Setting up the drafter", _SMALLER_MODEL):
             drafter, draft_scales = load_drafter(deployment, target, attentions[-1], table)
-    runner = Runner(target, attentions[0], table, limits, page_size, drafter)
+    runner, pipeline = Runner(target, attentions[0], table, limits, page_size, drafter, peers), None
+    if peers and mapping.pp > 1:
+        pipeline = Pipeline(runner, cast(Decoder, target), peers, limits.max_tokens, deployment.draft_len)
+    stepper: StepRunner = pipeline or runner
     scales = target.kv_scales | draft_scales
     free_bytes = None
     if deployment.device.is_gpu:
         with _stage(
             "Measuring the largest step", "lower --max_num_tokens, --max_batch_size or --max_seq_len"
         ):
-            free_bytes = _measure(deployment, runner, attentions, scales)
+            free_bytes = _measure(deployment, stepper, attentions, scales, peers)
     with _stage("Allocating the KV cache and warming up", _LESS_CACHE):
         pool_sizes = cache_size(deployment, free_bytes)
+        pool_sizes = peers.least(pool_sizes) if peers else pool_sizes
         _allocate(deployment, pool_sizes, scales)
         limits = fit_limits(deployment, pool_sizes)
-        _warm_up(deployment, runner, attentions, limits)
+        _warm_up(deployment, stepper, attentions, limits)
         grammars.wait_for_tokenizer()
+    if pipeline and not (deployment.draft_len or deployment.settings.disable_overlap_scheduler):
+        pipeline.split_steps()  # only now, so that the warm-up has reached every size
     if deployment.graph_batch_sizes:
         if is_capturable(target) and (drafter is None or drafter.capturable):
             _capture_graphs(deployment, runner, limits)
@@ -70,7 +82,7 @@ def start(deployment: Deployment, grammars: Grammars) -> tuple[list[RoutedAttent
             )
     for attention in attentions:
         attention.reset_calls()
-    return attentions, runner, limits
+    return attentions, stepper, limits
 
 
 def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Model]:
@@ -89,7 +101,11 @@ def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention
 
         def read_and_compile() -> Model:
             model = build_model(deployment.model_config, weights)
-            jobs = compile_jobs(model) if deployment.device.is_gpu else []
+            jobs = (
+                compile_jobs(model, is_sharded=deployment.ranks is not None)
+                if deployment.device.is_gpu
+                else []
+            )
             with ThreadPoolExecutor(thread_name_prefix="compile") as compilers:
                 for compiled in [compilers.submit(copy_context().run, job) for job in jobs]:
                     compiled.result()
@@ -111,14 +127,18 @@ def _allocate(deployment: Deployment, pool_sizes: Sequence[int], scales: Scales)
 
 
 def _measure(
-    deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention], scales: Scales
+    deployment: Deployment,
+    runner: StepRunner,
+    attentions: Sequence[RoutedAttention],
+    scales: Scales,
+    peers: Peers | None,
 ) -> int:
     """The memory that is free in the largest step. Over a long context, every layer would take minutes."""
     _allocate(deployment, deployment.cache.paging.pages_for(1), scales)
     with ExitStack() as stack:
         for attention in attentions:
             stack.enter_context(attention.last_layers_only())
-        return _free_bytes_at_peak(runner, _steps_for(deployment, deployment.limits).largest_steps())
+        return _free_bytes_at_peak(runner, _steps_for(deployment, deployment.limits).largest_steps(), peers)
 
 
 def _steps_for(deployment: Deployment, limits: BatchLimits) -> WarmUp:
@@ -127,14 +147,14 @@ def _steps_for(deployment: Deployment, limits: BatchLimits) -> WarmUp:
 
 
 def _warm_up(
-    deployment: Deployment, runner: Runner, attentions: Sequence[RoutedAttention], limits: BatchLimits
+    deployment: Deployment, runner: StepRunner, attentions: Sequence[RoutedAttention], limits: BatchLimits
 ) -> None:
     """It runs before the capture, since a step that a graph pads would not reach its own size's kernels."""
     warm_up = _steps_for(deployment, limits)
     _run(runner, warm_up.steps_on_every_path())
     if deployment.device.is_gpu:
         _run(runner, warm_up.steps_of_every_size())
-    for route in deployment.routes.routes:
+    for route in (route for cache in deployment.caches for route in cache.routes.routes):
         # It picks a decode cubin by the batch size, and loads each when it first picks it.
         layer, phase = route.case.layer, route.case.phase
         if route.library == TrtllmGen.name and layer.kind is LayerKind.GQA and phase is not Phase.PREFILL:
@@ -165,18 +185,20 @@ def _stage(name: str, fix: str) -> Iterator[None]:
     logger.info("%s took %.1f s", name, time.perf_counter() - started)
 
 
-def _run(runner: Runner, steps: Iterable[Step]) -> None:
+def _run(runner: StepRunner, steps: Iterable[Step]) -> None:
     for step in steps:
         list(runner.sample(runner.forward(step)).wait())
 
 
-def _free_bytes_at_peak(runner: Runner, steps: Iterable[Step]) -> int:
+def _free_bytes_at_peak(runner: StepRunner, steps: Iterable[Step], peers: Peers | None) -> int:
     gc.collect()  # an earlier engine of this process may still hold memory and graphs
     torch.cuda.reset_peak_memory_stats()
     _run(runner, steps)
     transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.empty_cache()
+    if peers:
+        peers.wait_for_all()
     # Asked last, so that it counts what the steps left behind: workspaces and loaded kernels.
-    free, _ = torch.cuda.mem_get_info()
+    free = torch.cuda.mem_get_info()[0] // (peers.card_sharers if peers else 1)
     logger.info("%.2f GiB are free, and the largest step takes %.2f GiB", free / GIB, transient / GIB)
     return free - transient

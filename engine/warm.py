@@ -6,17 +6,25 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.engine.deployment import Deployment, plan_deployment
 from fmha_serve.engine.kernel_setup import open_kernels
+from fmha_serve.engine.parallel.engine import ParallelEngine
+from fmha_serve.engine.parallel.torchrun import torchrun_place
 
 
 def warm(settings: Settings) -> None:
     if settings.kernel_dir is None:
         raise ConfigError("`fmha-serve warm` needs --kernel_dir, the folder to fill.")
+    if torchrun_place():
+        raise ConfigError(
+            "`fmha-serve warm` starts all ranks on one machine by itself. Run it without torchrun."
+        )
     deployment = _without_weights(plan_deployment(settings))
     kernels = open_kernels(deployment, filling=True)
+    if deployment.mapping.world_size > 1:
+        ParallelEngine(deployment, fills_kernel_dir=True).close()
+    else:
+        from fmha_serve.engine.engine import Engine  # takes seconds, which errors should not wait for
 
-    from fmha_serve.engine.engine import Engine  # takes seconds, which the errors above should not wait for
-
-    Engine(deployment, kernels)
+        Engine(deployment, kernels)
     print(f"{settings.kernel_dir} holds this configuration's kernels for {deployment.device}.")
 
 

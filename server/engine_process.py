@@ -1,27 +1,23 @@
 """Starts the engine's process, waits for it to be ready, and makes sure that it ends with this one."""
 
 import atexit
-import ctypes
 import logging
 import multiprocessing
 import os
-import platform
-import signal
 import socket
-import sys
 from collections import deque
 from typing import Self, TypeVar
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import FmhaServeError
+from fmha_serve.engine.child_process import end_with, fate_of, ignore_stop_signals, limit_malloc_arenas
+from fmha_serve.engine.parallel.processes import RankError
 from fmha_serve.server import link
 
 logger = logging.getLogger(__name__)
 
 EXIT_WAIT_S = 5
 """How long an engine that was told to stop may take, before it is killed."""
-
-_PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
 
 Expected = TypeVar("Expected", link.Planned, link.Ready)
 
@@ -73,27 +69,15 @@ class EngineProcess:
     def how_it_ended(self) -> str:
         """Call it once the link has closed."""
         self._process.join(0.5)
-        status = self._process.exitcode
-        if status is None or status >= 0:
-            return "failed"
-        hint = ", as when the host runs out of memory" if -status == signal.SIGKILL else ""
-        return f"was ended by signal {-status} ({signal.strsignal(-status)}{hint})"
+        return fate_of(self._process.exitcode)
 
 
 def _main(settings: Settings, connection: socket.socket, others: list[socket.socket], parent: int) -> None:
     for inherited in others:
         inherited.close()
-    # Terminals and service managers signal both processes, and the engine must outlast the drain.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    # The kernel ends even an engine that hangs. Elsewhere, it ends when it finds the link closed.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    # glibc gives threads up to eight arenas a core, and each keeps its own peak: with grammars compiled on
-    # many threads, memory would creep up for tens of thousands of requests.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
-    if os.getppid() != parent:
+    ignore_stop_signals()
+    limit_malloc_arenas()
+    if not end_with(parent):  # Where the kernel cannot end it, it ends when it finds the link closed.
         return
     atexit._clear()
     try:
@@ -102,6 +86,9 @@ def _main(settings: Settings, connection: socket.socket, others: list[socket.soc
         work(settings, connection)
     except (BrokenPipeError, ConnectionResetError):
         logger.debug("The link has closed, so the engine is stopping.", exc_info=True)
+    except RankError as error:
+        logger.error("%s", error)
+        raise SystemExit(1) from None
     except Exception:
         logger.exception("The engine has failed.")
         raise SystemExit(1) from None

@@ -5,7 +5,7 @@ import select
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ from fmha_serve.core.errors import FmhaServeError, RequestError
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.outputs import FinishReason, StepOutput
+from fmha_serve.engine.parallel.engine import ParallelEngine
+from fmha_serve.engine.parallel.processes import before_first_rank
 from fmha_serve.server import link
 from fmha_serve.server.route_table import format_route_table
 
@@ -28,27 +30,30 @@ MAX_UNSENT_BYTES = 4 * 2**20
 
 def work(settings: Settings, connection: socket.socket) -> None:
     """Starts an engine, and runs it until the link closes. Any other exception means that it is dead."""
-    try:
-        deployment = plan_deployment(settings)
-        print(format_route_table(deployment), flush=True)
-        kernels = open_kernels(deployment)
-        connection.sendall(link.frame(link.Planned()))
-
-        # This import takes seconds, which none of the errors above should wait for.
-        from fmha_serve.engine.engine import Engine
-
-        engine = Engine(deployment, kernels)
-    except FmhaServeError as error:
-        connection.sendall(link.frame(link.Refused(str(error))))
-        return
-    gc.freeze()  # A full collection would walk all of torch's objects, and the GPU would wait for it.
-    Worker(engine, connection, deployment.device.is_gpu).run()
+    with ExitStack() as stack:
+        try:
+            with before_first_rank(settings):
+                deployment = plan_deployment(settings)
+                print(format_route_table(deployment), flush=True)
+                kernels = open_kernels(deployment)
+            connection.sendall(link.frame(link.Planned()))
+            engine: Engine | ParallelEngine
+            if deployment.mapping.world_size > 1:
+                engine = stack.enter_context(closing(ParallelEngine(deployment)))
+            else:
+                # This import takes seconds, which none of the errors above should wait for.
+                engine = import_module("fmha_serve.engine.engine").Engine(deployment, kernels)
+        except FmhaServeError as error:
+            connection.sendall(link.frame(link.Refused(str(error))))
+            return
+        gc.freeze()  # A full collection would walk all of torch's objects, and the GPU would wait for it.
+        Worker(engine, connection, deployment.device.is_gpu).run()
 
 
 class Worker:
     """One thread does everything, so nothing competes with the engine for the interpreter."""
 
-    def __init__(self, engine: "Engine", connection: socket.socket, is_gpu: bool) -> None:
+    def __init__(self, engine: "Engine | ParallelEngine", connection: socket.socket, is_gpu: bool) -> None:
         self._engine = engine
         self._connection = connection
         self._is_gpu = is_gpu
@@ -92,8 +97,7 @@ class Worker:
         return stats.num_steps
 
     def _inspect(self) -> link.Inspection:
-        gpu_bytes = import_module("torch").cuda.memory_reserved() if self._is_gpu else 0
-        return link.Inspection(self._engine.routes(), gpu_bytes)
+        return link.Inspection(self._engine.routes(), self._engine.gpu_bytes_used if self._is_gpu else 0)
 
     def _send(self, report: link.Report) -> None:
         """Waits for the HTTP process only if there is nothing else to do, or if it is far behind."""

@@ -5,6 +5,7 @@ import signal
 import sys
 
 from fmha_serve.config.settings import Settings
+from fmha_serve.engine.parallel.processes import before_first_rank, follow_first_rank
 from fmha_serve.server import link
 from fmha_serve.server.engine_process import EngineProcess
 from fmha_serve.server.listener import allow_many_connections, listen, report_address
@@ -12,7 +13,10 @@ from fmha_serve.server.listener import allow_many_connections, listen, report_ad
 
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or Ctrl-C. Call it from the main thread."""
-    with listen(settings.host, settings.port) as listener:
+    follow_first_rank(settings)
+    with before_first_rank(settings):
+        listener = listen(settings.host, settings.port)
+    with listener:
         if settings.report_addr is not None:
             report_address(listener, settings.report_addr)
         with EngineProcess(settings, listener) as engine:

@@ -11,6 +11,7 @@ import uvicorn
 import uvloop
 
 from fmha_serve.config.settings import Settings
+from fmha_serve.engine.deployment import mapping_of
 from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.text import TextCodec
 from fmha_serve.server import link
@@ -23,9 +24,6 @@ from fmha_serve.server.listener import address_of
 from fmha_serve.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
-
-GPU_STALL_TIMEOUT_S, CPU_STALL_TIMEOUT_S = 60, 600
-"""A CPU can take minutes over one step."""
 
 LINGER_S = 2
 """How long a server that has failed its requests stays up, so that clients and probes learn why."""
@@ -47,14 +45,11 @@ class Service:
         self, settings: Settings, process: EngineProcess, ready: link.Ready, codec: TextCodec | None
     ) -> None:
         self._settings = settings
-        self._stall_timeout_s = settings.stall_timeout_s or (
-            GPU_STALL_TIMEOUT_S if ready.is_gpu else CPU_STALL_TIMEOUT_S
-        )
+        self._stall_timeout_s = settings.stall_timeout(is_gpu=ready.is_gpu)
         self._engine = EngineClient(process, ready)
         metrics = Metrics(settings, ready, process.pid)
-        self._dispatcher = Dispatcher(
-            self._engine, metrics, capacity=settings.max_batch_size + settings.max_queue_size
-        )
+        running = settings.max_batch_size * mapping_of(settings).dp
+        self._dispatcher = Dispatcher(self._engine, metrics, capacity=running + settings.max_queue_size)
         config = uvicorn.Config(
             build_app(settings, self._dispatcher, Intake(ready.admission, codec)),
             http=Connection,

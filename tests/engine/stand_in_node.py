@@ -50,7 +50,7 @@ def act_as_a_gpu():
     decoder.Decoder.logits = lambda self, hidden: torch.zeros(len(hidden), 256)
     attention.write_kv = write_kv_fused
     probe.Probe.error = lambda self, out: 0.0
-    startup._free_bytes_at_peak = lambda runner, steps: startup._run(runner, steps) or 2**28
+    startup._free_bytes_at_peak = lambda runner, steps, peers: startup._run(runner, steps) or 2**28
 
 
 def calling(variable, function):

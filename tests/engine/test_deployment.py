@@ -154,10 +154,14 @@ def test_ignored_keys_are_named_in_one_log_line(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("config", "keys", "feature"),
     [
-        ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
+        ({}, {"pipeline_parallel_size": 5}, "pipeline_parallel_size must be at most"),
+        (
+            {},
+            {"pipeline_parallel_size": 2, "tensor_parallel_size": 2, "enable_attention_dp": True},
+            "together",
+        ),
         ({}, {"speculative_config": NGRAM, "max_num_tokens": 2}, "max_num_tokens, 2, must be above"),
         ({}, {"speculative_config": NGRAM, "max_seq_len": 2}, "max_seq_len, 2, must be above"),
-        ({}, {"modeling_v2": "require"}, "modeling_v2"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized weights (awq)"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "'dynamic'"),
         ({"hidden_act": "gelu"}, {}, "'gelu'"),
@@ -176,6 +180,8 @@ def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
     ("config", "keys", "message"),
     [
         ({}, {"tensor_parallel_size": 3}, "Use one of 1, 2, 4, 8"),
+        ({}, {"tensor_parallel_size": 4, "moe_expert_parallel_size": 3}, "a value that divides 4"),
+        ({}, {"cp_config": {"tokens_per_block": 128}}, "pages hold 32 tokens"),
         ({}, {"max_seq_len": 4097}, "context is 4096 tokens"),
         ({}, {"kv_cache_config": {"layer_dtypes": {"2-4": "fp8"}}}, "layers are 0-3"),
         ({}, {"speculative_config": {"decoding_type": "MTP"}}, "has no MTP layer"),

@@ -168,10 +168,8 @@ def test_an_unsupported_architecture_is_one_clear_message(tmp_path):
     assert "BertForMaskedLM" in message and "LlamaForCausalLM" in message
 
 
-def test_more_gpus_than_can_be_served_is_one_clear_message(tmp_path):
-    assert "tensor_parallel_size is 2" in refusal(
-        write_config(tmp_path, num_key_value_heads=2), "--tp_size", 2
-    )
+def test_a_layout_that_does_not_fit_is_one_clear_message(tmp_path):
+    assert "tensor_parallel_size is 3" in refusal(write_config(tmp_path), "--tp_size", 3)
 
 
 def test_a_bad_chain_is_one_clear_message(tmp_path):

@@ -1,0 +1,1 @@
+"""One engine over several ranks: their processes, what they tell each other, and how they end."""
