@@ -79,6 +79,9 @@ class FmhaLibrary(ABC):
     scale_orders: ClassVar[Collection[ScaleOrder]] = (ScaleOrder.LINEAR,)
     caps_logits: ClassVar[bool] = False
     gives_statistics: ClassVar[bool] = True
+    takes_bounds: ClassVar[bool] = False
+    """For MLA under Helix: it heeds `Batch.kv_bounds`, and in prefill `LatentQuery.sharers`."""
+
     capturable: ClassVar[bool] = True
     """Its decode and verify kernels take graphed batches."""
 
@@ -109,6 +112,10 @@ class FmhaLibrary(ABC):
             return  # the limits below are about its own kind of layer
         if layer.soft_cap and not self.caps_logits:
             yield Refusal("does not soft-cap logits")
+        if case.context_ranks > 1 and not self.takes_bounds:
+            yield Refusal("takes no bound for each query token, which Helix needs", "--cp_size 1")
+        if case.context_ranks > 1 and not self.gives_statistics:
+            yield Refusal("gives no softmax statistics, which Helix needs", "--cp_size 1")
         if case.phase not in self.phases:
             yield Refusal(f"serves {_either(self.phases)}, not {case.phase}")
         if case.page_size not in self.page_sizes:

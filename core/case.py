@@ -145,5 +145,8 @@ class AttentionCase:
     query_len: int = 1
     """Query tokens per request: 1 + the draft length in verify. Prefill takes any number."""
 
+    context_ranks: int = 1
+    """Under Helix, the ranks that each hold a part of every request's pages."""
+
     def __str__(self) -> str:
         return f"{self.phase}, page size {self.page_size}, {self.kv_dtype} KV cache, {self.device}"
