@@ -144,9 +144,9 @@ def described(tools: Sequence[Tool]) -> list[Tool]:
     for function in functions:
         function["description"] = function.get("description") or ""
         match function.get("parameters"):
-            case {"properties": {**properties}} as schema:
+            case {"properties": {**properties}, **others}:
                 spelled = {name: _with_spelled_default(each) for name, each in properties.items()}
-                function["parameters"] = {**schema, "properties": spelled}
+                function["parameters"] = {**others, "properties": spelled}
     return [{"type": "function", "function": function} for function in functions]
 
 
