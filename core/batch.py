@@ -99,7 +99,8 @@ class Batch:
 
     kv_bounds: Ints | None = None
     """For each query token, how many of its request's first keys it sees, in place of the causal rule.
-    Zero gives a zero output. Only MLA decode and verify take it."""
+    Zero gives a zero output, and there may then be fewer keys than queries.
+    Only MLA decode and verify take it."""
 
     group: int = 0
     """The group of layers whose pages these are."""

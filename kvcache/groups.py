@@ -55,7 +55,7 @@ class Paging:
     page_size: int
     groups: tuple[PageGroup, ...]
     page_bytes: tuple[int, ...]
-    """For each pool."""
+    """For each pool, on one rank."""
 
     @classmethod
     def of(

@@ -8,10 +8,10 @@ from itertools import chain, product
 from operator import lt
 from typing import TYPE_CHECKING, Protocol
 
-from fmha_serve.core.case import AttentionCase, Dtype, LayerSpec, Phase, Role
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec, Phase, Role
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import SetupError
-from fmha_serve.core.routes import Routes
+from fmha_serve.core.routes import Routes, format_layers
 from fmha_serve.kvcache.allocator import PageAllocator
 from fmha_serve.kvcache.groups import Paging
 from fmha_serve.kvcache.layout import PoolLayout, bytes_per_token
@@ -57,8 +57,15 @@ class KVCacheManager:
         device: Device,
         resolver: Resolver,
         draft_len: int = 0,
+        context_ranks: int = 1,
     ) -> None:
-        self.page_size = page_size
+        """Under Helix, `context_ranks` ranks share each request's pages of `page_size` tokens."""
+        if context_ranks > 1:
+            _refuse_what_helix_cannot_split(layers, context_ranks)
+        self.context_ranks = context_ranks
+        self.page_size = page_size * context_ranks
+        """The tokens that one page number stands for. Under Helix, each rank holds a part of them."""
+
         self.device = device
         self.layers: list[CachedLayer] = []
         warnings: list[str] = []
@@ -66,11 +73,13 @@ class KVCacheManager:
             kv_dtype, why = resolver.kv_dtype(layer, device)
             self.layers.append(CachedLayer(layer.index, layer.spec, kv_dtype))
             warnings += why
-        self.routes = Routes(warnings=tuple(warnings)) + resolver.resolve(self._reachable_cases(draft_len))
+        cases = self._reachable_cases(page_size, draft_len)
+        self.routes = Routes(warnings=tuple(warnings)) + resolver.resolve(cases)
         self._layouts = {
             layer: PoolLayout.of(route) for route in self.routes.routes for layer in route.layers
         }
-        self.paging = Paging.of({layer.index: layer.spec for layer in self.layers}, self._layouts, page_size)
+        specs = {layer.index: layer.spec for layer in self.layers}
+        self.paging = Paging.of(specs, self._layouts, self.page_size)
 
     def only(self, role: Role) -> "KVCacheManager":
         """A manager for the layers of one role. It keeps the paging of all, so one lease serves both."""
@@ -80,23 +89,25 @@ class KVCacheManager:
         part.routes = replace(self.routes, routes=routes)
         return part
 
-    def _reachable_cases(self, draft_len: int) -> dict[AttentionCase, list[int]]:
+    def _reachable_cases(self, page_size: int, draft_len: int) -> dict[AttentionCase, list[int]]:
         query_lens = {Phase.PREFILL: 1, Phase.DECODE: 1}
         if draft_len:
             query_lens[Phase.VERIFY] = 1 + draft_len
         cases: dict[AttentionCase, list[int]] = {}
         for layer in self.layers:
+            ranks = self.context_ranks if layer.spec.kind is LayerKind.MLA else 1
             for phase, query_len in query_lens.items():
-                case = AttentionCase(
-                    layer.spec, phase, self.page_size, layer.kv_dtype, self.device, query_len
-                )
+                # Helix shares out the heads of a prefill, and the keys of the other phases.
+                heads = layer.spec.num_heads // (ranks if phase is Phase.PREFILL else 1)
+                spec = replace(layer.spec, num_heads=heads)
+                case = AttentionCase(spec, phase, page_size, layer.kv_dtype, self.device, query_len, ranks)
                 cases.setdefault(case, []).append(layer.index)
         return cases
 
     @property
     def bytes_per_token(self) -> int:
-        """Cache bytes that one token takes on this rank, over all layers."""
-        return sum(bytes_per_token(layer.spec, layer.kv_dtype) for layer in self.layers)
+        """Cache bytes that one token takes on this rank, over all layers. Under Helix, on average."""
+        return sum(bytes_per_token(layer.spec, layer.kv_dtype) for layer in self.layers) // self.context_ranks
 
     def allocate(
         self, max_tokens: int, *, reuse: bool = True, scales: Mapping[int, tuple[float, float]] | None = None
@@ -138,3 +149,17 @@ class KVCacheManager:
                 zeroed=os.environ.get(ZERO_INIT_VARIABLE, "1") == "1",
                 groups=groups,
             )
+
+
+def _refuse_what_helix_cannot_split(layers: Sequence[CachedLayer], ranks: int) -> None:
+    """A recurrent layer has no pages to share out, and is split by head."""
+    refused: dict[str, list[int]] = {}
+    for layer in layers:
+        if layer.spec.kind not in (LayerKind.MLA, LayerKind.RECURRENT):
+            refused.setdefault(f"{layer.spec.role} model's {layer.spec.kind} layers", []).append(layer.index)
+    if refused:
+        named = " or the ".join(f"{name} ({format_layers(numbers)})" for name, numbers in refused.items())
+        raise SetupError([
+            f"context_parallel_size is {ranks}, but Helix splits only mla and recurrent layers, not the "
+            f"{named}.\nFix: pass --cp_size 1, and spread the model with --tp_size."
+        ])  # fmt: skip

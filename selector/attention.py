@@ -8,10 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from fmha_serve.backends.latent.helix import across_ranks
 from fmha_serve.backends.library import FmhaLibrary, Kernel
 from fmha_serve.backends.registry import library_for
 from fmha_serve.core.batch import NO_SLOT, Batch, BatchLimits, PaddedStep
 from fmha_serve.core.case import Phase, Role
+from fmha_serve.core.collectives import Ranks
+from fmha_serve.core.partition import Partition
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.manager import KVCacheManager
@@ -47,18 +50,24 @@ class _LiveGroup:
     slots: torch.Tensor
     routes: dict[Phase, list[_LiveRoute]] = field(default_factory=dict)
     sharing_rules: dict[Phase, SharingRule] = field(default_factory=dict)
+    partition: Partition | None = None
+    """Set where other ranks hold some of its pages."""
 
 
 class RoutedAttention:
-    def __init__(self, manager: KVCacheManager, limits: BatchLimits, role: Role = Role.TARGET) -> None:
-        """Serves those of the manager's layers that have this role."""
+    def __init__(
+        self,
+        manager: KVCacheManager,
+        limits: BatchLimits,
+        role: Role = Role.TARGET,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """Serves those of the manager's layers that have this role. Helix needs the `ranks`."""
         self._manager = manager
         self._limits = limits
         routes = [route for route in manager.routes.routes if route.case.layer.role is role]
-        self._live = [
-            _LiveRoute(route, kernel, library_for(route.library, route.case))
-            for route, kernel in zip(routes, build_kernels(routes, limits), strict=True)
-        ]
+        self._kernels = list(zip(routes, build_kernels(routes, limits), strict=True))
+        self._live = [_live_route(route, kernel, ranks) for route, kernel in self._kernels]
         self._route_of = {
             (layer, live.route.case.phase): live for live in self._live for layer in live.route.layers
         }
@@ -73,6 +82,8 @@ class RoutedAttention:
                 buffer = torch.empty(capacity, dtype=torch.int64, device=manager.device.torch_name)
                 self.page_sizes[number] = group.page_size
                 self._groups[number] = _live_group(members, buffer, may_share=group.keeps_all_tokens)
+                if ranks and members[0].route.case.context_ranks > 1:
+                    self._groups[number].partition = Partition(ranks.context.size, ranks.context.index)
                 self._group_of |= dict.fromkeys(group.layers, self._groups[number])
         self._phases: Sequence[Phase] = ()
         self._skipped: set[int] = set()
@@ -81,7 +92,7 @@ class RoutedAttention:
 
     def self_test(self) -> None:
         """Runs every route on pages of its own, and raises a `SetupError` if any fails or is wrong."""
-        check_kernels([(live.route, live.kernel) for live in self._live], self._limits)
+        check_kernels(self._kernels, self._limits)
 
     @property
     def can_share(self) -> bool:
@@ -103,6 +114,8 @@ class RoutedAttention:
             start, slots = 0, []
             for batch in batches:
                 if batch.group == number:
+                    if group.partition:
+                        batch = group.partition.with_gaps(batch)
                     shares |= _plan_batch(group, batch, start, pad_to)
                     slots.append(batch.slots)
                     start += batch.num_tokens
@@ -157,6 +170,13 @@ class RoutedAttention:
         """The route table, with how many layer calls each route has served."""
         rows = [live.route.to_json() | {"calls": live.calls} for live in self._live]
         return {"routes": rows, "warnings": list(self._manager.routes.warnings)}
+
+
+def _live_route(route: Route, kernel: Kernel, ranks: Ranks | None) -> _LiveRoute:
+    if route.case.context_ranks > 1:
+        assert ranks, "Helix needs the other ranks"
+        kernel = across_ranks(kernel, route.case.phase, ranks.context)
+    return _LiveRoute(route, kernel, library_for(route.library, route.case))
 
 
 def _live_group(members: Sequence[_LiveRoute], slot_buffer: torch.Tensor, *, may_share: bool) -> _LiveGroup:

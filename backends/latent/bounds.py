@@ -28,9 +28,9 @@ class WithBounds(AbsorbedAttention):
         *,
         always: bool = False,
     ) -> None:
-        """With `always`, the tokens of any batch go that way."""
+        """With `always`, the tokens of any batch go that way. So they do under Helix, which has no other."""
         self._make, self._case, self._limits = make, case, limits
-        self._by_request = None if always else make(case, limits)
+        self._by_request = None if always or case.context_ranks > 1 else make(case, limits)
         self._is_empty = torch.zeros(limits.tokens_in(case), dtype=torch.bool, device=case.device.torch_name)
 
     @cached_property

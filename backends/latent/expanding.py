@@ -79,8 +79,10 @@ class ExpandingKernel(Kernel):
         self, query: LatentQuery, pages: LayerPages, slots: torch.Tensor, room: torch.Tensor
     ) -> Expanded:
         scale, product = pages.keys.scale, room[: len(slots)]
-        rows = pages.keys.data.flatten(0, 2)[slots].to(room.dtype)
-        latents, rotary = rows.tensor_split([pages.layout.latent_dim], 1)
+        rows = pages.keys.data.flatten(0, 2)[slots]
+        if query.sharers:
+            query.sharers.sum(rows.view(torch.uint8))  # exact in any format, as all terms but one are zero
+        latents, rotary = rows.to(room.dtype).tensor_split([pages.layout.latent_dim], 1)
         # Scaling the product, and not the latents, spares them a rounding.
         product.addmm_(latents, query.up.weight.T, beta=0, alpha=scale)
         if scale != 1:

@@ -29,6 +29,7 @@ def expanded_sizes(layer: LayerSpec) -> Sizes:
 class LatentLibrary(FmhaLibrary):
     kind = LayerKind.MLA
     quantized_dtypes: ClassVar[Collection[Dtype]] = (Dtype.FP8,)
+    takes_bounds = True
 
     cached: ClassVar[Collection[Sizes] | None] = ((512, 64),)
     """The `cached_sizes` that it takes. None means any."""

@@ -67,5 +67,7 @@ class NativeAbsorbed(AbsorbedAttention):
 
     def load(self, query: AbsorbedQuery, pages: LayerPages, out: torch.Tensor) -> None:
         self.plan(Batch.of(self._case.phase, self._case.page_size, [1], [1], [[NULL_PAGE]]))
-        self.run(query, pages, out, None)
-        self._parts.load(self._parts.results(out, None, None), self._plan_buffer)
+        wants_stats = self._case.context_ranks > 1
+        stats = out.new_empty(*out.shape[:2], 2, dtype=torch.float32) if wants_stats else None
+        self.run(query, pages, out, stats)
+        self._parts.load(self._parts.results(out, None, stats), self._plan_buffer)

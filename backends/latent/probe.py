@@ -1,14 +1,38 @@
 """A random MLA problem with a known answer."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
+from fmha_serve.backends.latent.helix import merge_partitions
 from fmha_serve.backends.latent.query import LatentQuery, UpProjection
+from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import MAX_LOGITS, Probe
+from fmha_serve.core.case import Phase
+from fmha_serve.core.partition import Partition
+from fmha_serve.core.routes import Route
 from fmha_serve.kvcache.pools import LayerPages
 from fmha_serve.kvcache.write import write_kv
 
 
 class LatentProbe(Probe):
+    def __init__(self, route: Route, requests: Sequence[tuple[int, int]], **options: Any) -> None:
+        super().__init__(route, requests, **options)
+        self._ranks = 1 if route.case.phase is Phase.PREFILL else route.case.context_ranks
+
+    def run(self, kernel: Kernel) -> torch.Tensor:
+        """Under Helix it plans and runs each rank's part in turn, which tests bounds and statistics."""
+        if self._ranks == 1:
+            return super().run(kernel)
+        outs = [self.new_out() for _ in range(self._ranks)]
+        stats = [out.new_full((*out.shape[:2], 2), torch.nan, dtype=torch.float32) for out in outs]
+        for index in range(self._ranks):
+            kernel.plan(Partition(self._ranks, index).own_keys(self.batch))
+            kernel.run(self.query, self.layers[0], outs[index], stats=stats[index])
+        merge_partitions(torch.stack(outs), torch.stack(stats), outs[0])
+        return outs[0]
+
     def _fill(self, pages: LayerPages, slots: torch.Tensor) -> None:
         write_kv(pages, slots, self._normal(len(slots), 1, self._layer.head_dim))
 

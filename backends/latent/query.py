@@ -5,6 +5,8 @@ from functools import cached_property
 
 import torch
 
+from fmha_serve.core.collectives import Group
+
 
 @dataclass(frozen=True)
 class UpProjection:
@@ -29,6 +31,11 @@ class UpProjection:
         """The weights of keys and of values, each [head, dim, latent]."""
         return self.split(self.weight, 0)
 
+    def of_heads(self, heads: slice) -> "UpProjection":
+        """A copy for these alone."""
+        keys, values = (part[heads] for part in self.by_head)
+        return UpProjection(torch.cat([keys.flatten(0, 1), values.flatten(0, 1)]), len(keys), self.key_dim)
+
     def split(self, outputs: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of the keys and the values, in which that axis becomes [head, dim]."""
         keys, values = outputs.tensor_split([self.num_heads * self.key_dim], axis)
@@ -41,6 +48,9 @@ class LatentQuery:
     """[token, head, key_dim + rotary], with any token stride."""
 
     up: UpProjection
+    sharers: Group | None = None
+    """In a prefill under Helix. A cached row is on one of these ranks and is zeros on the others, so
+    a kernel sums the rows that it reads over them."""
 
     def __getitem__(self, tokens: slice) -> "LatentQuery":
         return replace(self, heads=self.heads[tokens])
