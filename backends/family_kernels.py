@@ -41,9 +41,9 @@ class FamilyKernels:
     def missing_on(self, device: Device) -> Iterator[str]:
         if device.sm not in self.sms:
             sms = [f"{self.sms.start} and later"] if isinstance(self.sms, range) else self.sms
-            yield f"its kernels are for {' and '.join(f'SM{sm}' for sm in sms)}, not {device}"
+            yield f"has kernels for {' and '.join(f'SM{sm}' for sm in sms)}, not {device}"
         elif "triton" not in device.packages:
-            yield "its kernels need triton, which is not installed"
+            yield "needs triton, which is not installed"
 
     def load(self) -> None:
         """Raises `NativeLoadError`. A kernel that does not compile raises it when it is first called."""

@@ -34,8 +34,7 @@ def rotate_and_write(
     num_tokens, all_heads, head_dim = heads.shape
     kv_heads = pages.layout.num_kv_heads
     counts = all_heads - kv_heads - value_heads(pages.layout), kv_heads, value_heads(pages.layout)
-    blocks = sum(-(-count // HEADS_PER_PROGRAM) for count in counts)
-    _rotate_and_write[(num_tokens * blocks,)](
+    rotate_and_write_heads[(num_tokens * programs_for(*counts),)](
         heads,
         heads.stride(0),
         torch.view_as_real(turns),
@@ -47,6 +46,7 @@ def rotate_and_write(
         slots,
         1 / pages.keys.scale,
         1 / pages.values.scale,
+        None,
         F=page_format(pages.layout),
         QUERY_HEADS=counts[0],
         VALUE_HEADS=counts[2],
@@ -58,19 +58,29 @@ def rotate_and_write(
     )
 
 
+def programs_for(*head_counts: int) -> int:
+    """Of one token. No program has heads of two kinds."""
+    return sum(-(-count // HEADS_PER_PROGRAM) for count in head_counts)
+
+
 @gluon.jit
-def _rotate_and_write(
+def rotate_and_write_heads(
     heads, token_stride, turns, norm_weights, centre, gain, key_pool, value_pool, slots, key_factor,
-    value_factor, F: gl.constexpr, QUERY_HEADS: gl.constexpr, VALUE_HEADS: gl.constexpr, PAIRS: gl.constexpr,
-    EPS: gl.constexpr, MIX_STAGES: gl.constexpr, OVERLAPPED: gl.constexpr,
+    value_factor, first_program, F: gl.constexpr, QUERY_HEADS: gl.constexpr, VALUE_HEADS: gl.constexpr,
+    PAIRS: gl.constexpr, EPS: gl.constexpr, MIX_STAGES: gl.constexpr, OVERLAPPED: gl.constexpr,
 ):  # fmt: skip
-    """A program takes some of one token's query heads, key heads or value heads."""
+    """A program takes some of one token's query heads, key heads or value heads.
+
+    `first_program` is for a kernel that gives only the rest of its grid to this one.
+    """
     QUERY_BLOCKS: gl.constexpr = (QUERY_HEADS + _ROWS - 1) // _ROWS
     KV_BLOCKS: gl.constexpr = (F.KV_HEADS + _ROWS - 1) // _ROWS
     BLOCKS: gl.constexpr = QUERY_BLOCKS + KV_BLOCKS + (VALUE_HEADS + _ROWS - 1) // _ROWS
     overlap.let_next_kernel_start(OVERLAPPED)
-    token = (gl.program_id(0) // BLOCKS).to(gl.int64)
-    block = gl.program_id(0) % BLOCKS
+    program = gl.program_id(0)
+    if first_program is not None:
+        program -= first_program
+    token, block = (program // BLOCKS).to(gl.int64), program % BLOCKS
     heads += token * token_stride
     slot = gl.load(slots + token)
     if block >= QUERY_BLOCKS + KV_BLOCKS:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace, settings: Settings) -> None:
     device, card = _node(settings, args.sm, args.flashinfer)
     deployment = plan_deployment(settings, device, serving=False, card=card)
     if args.json:
-        print(json.dumps(deployment.routes.to_json()))
+        print(json.dumps(deployment.to_json()))
     else:
         print(format_route_table(deployment))
 

@@ -25,7 +25,8 @@ def format_route_table(deployment: Deployment) -> str:
             lines.append(f"    {route.library} rounds queries to FP8 here, which costs accuracy")
         lines += (f"    not {name}: {'; '.join(reasons)}" for name, reasons in route.passed_over.items())
     warnings = (f"Warning: {warning}" for warning in deployment.routes.warnings)
-    return "\n".join([*lines, "", *describe_costs(deployment), *warnings])
+    decision = f"Layout {deployment.mapping.name}. {deployment.modeling}"
+    return "\n".join([*lines, "", decision, "", *describe_costs(deployment), *warnings])
 
 
 def align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.backends.library import FmhaLibrary, Kernel, Refusal
 from fmha_serve.backends.sdpa import Sdpa
 from fmha_serve.core.batch import BatchLimits
@@ -10,6 +11,8 @@ from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, Phase
 BLOCK_SIZE = INDEX_DIM = 128
 MAX_GROUP = 16
 MAX_TOP_BLOCKS = 32
+
+KERNELS = FamilyKernels("fmha_minimax_m3", "fmha_serve.backends.msa.ops", ("pick_blocks", "attend_to_picks"))
 
 
 class _SparseLibrary(FmhaLibrary):
@@ -43,7 +46,7 @@ class _Msa(_SparseLibrary):
     """Our Triton kernels. A block is a page."""
 
     package = "triton"
-    sms = range(80, 1000)
+    sms = KERNELS.sms
     page_sizes = (BLOCK_SIZE,)
     head_dims = (128,)
     quantized_dtypes = (Dtype.FP8, Dtype.NVFP4, Dtype.FP8_NVFP4)
@@ -69,6 +72,7 @@ class _Msa(_SparseLibrary):
             yield Refusal(f"takes at most {MAX_GROUP} query heads for each KV head, not {layer.group_size}")
 
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
+        KERNELS.load()
         from fmha_serve.backends.msa.decode import SparseDecodeKernel
         from fmha_serve.backends.msa.prefill import SparsePrefillKernel
 

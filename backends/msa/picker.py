@@ -1,12 +1,10 @@
 """Scores and selects blocks, a chunk of tokens at a time. Both `msa` libraries begin with this."""
 
-import torch
-import triton.language as tl
+from functools import partial
 
-from fmha_serve.backends.msa import BLOCK_SIZE, INDEX_DIM, tiling
-from fmha_serve.backends.msa.kernels.score import score_blocks
-from fmha_serve.backends.msa.kernels.score_hopper import score_blocks_on_hopper
-from fmha_serve.backends.msa.kernels.select import Rule, select_blocks
+import torch
+
+from fmha_serve.backends.msa import ops, tiling
 from fmha_serve.backends.msa.plan import (
     TOKEN_GRAIN,
     Chunk,
@@ -16,8 +14,6 @@ from fmha_serve.backends.msa.plan import (
     round_up,
     score_width,
 )
-from fmha_serve.backends.native.kernels.steps import Geometry
-from fmha_serve.backends.native.launches import constants_of, for_cache
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.tensors import upload
@@ -50,17 +46,15 @@ class BlockPicker:
         plan_size = self.scoring.max_plan_size(limits.max_rows(case), limits.max_pages(case.page_size))
         self._plan_buffer = torch.empty(plan_size, dtype=torch.int32, device=device)
 
-        geometry = Geometry(layer.num_kv_heads, 1, INDEX_DIM, BLOCK_DIM=INDEX_DIM, PAGE=BLOCK_SIZE)
-        constants = constants_of(for_cache(geometry, sparsity.index_dtype or layer.dtype, case.device))
-        rule = Rule(*map(tl.constexpr, (sparsity.top_blocks, sparsity.initial_blocks, sparsity.local_blocks)))
-        self._score = score_blocks_on_hopper if shape.is_hopper else score_blocks
-        self._score_options = constants | shape.options
-        self._select_options = constants | {
-            "R": rule,
-            "PIECE": tiling.select_piece(case),
-            "FOR_SORTING": case.phase is Phase.PREFILL,
-            "num_warps": 1,
-        }
+        self._pick_blocks = partial(
+            ops.pick_blocks,
+            rule=[sparsity.top_blocks, sparsity.initial_blocks, sparsity.local_blocks],
+            for_sorting=case.phase is Phase.PREFILL,
+            sm=case.device.sm or 0,
+            programs=self.scoring.programs,
+            shape=ops.as_numbers(shape),
+            piece=tiling.select_piece(case),
+        )
 
     def plan(self, batch: Batch) -> Plan:
         plan = plan_scoring(batch, self.scoring)
@@ -71,22 +65,7 @@ class BlockPicker:
     def pick(self, chunk: Chunk, index_heads: torch.Tensor, pages: LayerPages, picks: torch.Tensor) -> None:
         """Fills `picks` as `select_blocks` describes."""
         assert pages.index_keys
-        self._score[(self.scoring.programs,)](
-            index_heads,
-            pages.index_keys.as_pointers,
-            self.scratch,
-            self._plan_buffer,
-            chunk.programs_at,
-            index_heads.stride(0),
-            self._width,
-            **self._score_options,
-        )
-        select_blocks[chunk.num_tokens, self.scoring.kv_heads](
-            self.scratch,
-            picks,
-            self._plan_buffer,
-            chunk.first_token,
-            self._width,
-            len(pages.keys.data),
-            **self._select_options,
+        index_keys = pages.index_keys.as_pointers[0]
+        self._pick_blocks(
+            index_heads, index_keys, self._plan_buffer, self.scratch, picks, [*chunk], self._width
         )

@@ -6,20 +6,16 @@ Every pick leaves a part in memory, and that traffic is the main cost. The scrat
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from fmha_serve.backends.library import Kernel
-from fmha_serve.backends.msa import BLOCK_SIZE, tiling
-from fmha_serve.backends.msa.kernels.by_block import attend_by_block
-from fmha_serve.backends.msa.kernels.by_block_hopper import attend_by_block_on_hopper
+from fmha_serve.backends.msa import BLOCK_SIZE, ops, tiling
 from fmha_serve.backends.msa.picker import BlockPicker
 from fmha_serve.backends.msa.plan import max_round_size, max_rounds_table, plan_rounds
 from fmha_serve.backends.msa.query import SparseQuery
-from fmha_serve.backends.native.kernels.merge import merge_parts
-from fmha_serve.backends.native.kernels.steps import Geometry, Results
 from fmha_serve.backends.native.launcher import NativeKernel, unpacked_scale
-from fmha_serve.backends.native.launches import constants_of, for_cache
 from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.tensors import TORCH_DTYPES, upload
@@ -46,14 +42,14 @@ class SparsePrefillKernel(Kernel):
         self._table = torch.empty(table_size, dtype=torch.int32, device=device)
 
         shape = tiling.attend_shape(case)
-        geometry = Geometry(kv_heads, layer.group_size, dim, BLOCK_DIM=dim, PAGE=BLOCK_SIZE, PICKS=self._top)
-        geometry = for_cache(geometry, case.kv_dtype, case.device)
-        self._attend = attend_by_block_on_hopper if shape.is_hopper else attend_by_block
-        self._programs = torch.cuda.get_device_properties().multi_processor_count * shape.programs_per_sm
-        self._attend_options = constants_of(geometry._replace(OVERLAPPED=False)) | shape.options
-        # To the merge, each KV head of a token is a token.
-        self._merge_options = constants_of(Geometry(1, layer.group_size, dim, OVERLAPPED=geometry.OVERLAPPED))
-        self._merge_options |= {name.upper(): size for name, size in tiling.MERGE._asdict().items()}
+        self._attend = partial(
+            ops.attend_to_picks,
+            top_blocks=self._top,
+            kv_dtype=case.kv_dtype,
+            sm=case.device.sm or 0,
+            programs=torch.cuda.get_device_properties().multi_processor_count * shape.programs_per_sm,
+            shape=ops.as_numbers(shape),
+        )
 
     def plan(self, batch: Batch) -> None:
         # Where every token takes all of its blocks, plain attention gives the same in a third of the time.
@@ -76,18 +72,16 @@ class SparsePrefillKernel(Kernel):
             self._dense.run(query.heads, pages, out)
             return
         layer = self._layer
-        results = Results(out, None, None, self._part_outs, self._part_stats)
-        tensors = query.heads, pages.keys.as_pointers, pages.values.as_pointers, results
+        tensors = query.heads, *pages.keys.as_pointers, *pages.values.as_pointers, out
+        parts = self._part_outs, self._part_stats
         logit_scale = layer.softmax_scale * unpacked_scale(pages.keys) * math.log2(math.e)
-        numbers = len(pages.keys.data), query.heads.stride(0), logit_scale, unpacked_scale(pages.values)
+        scales = logit_scale, unpacked_scale(pages.values)
         for chunk, chunk_at, rounds in self._chunks:
             self._picker.pick(chunk, query.index_heads, pages, self._picks)
-            picks = self._picks[: layer.num_kv_heads * chunk.num_tokens * self._top].sort()
-            for first_head, num_heads, merges_at in rounds:
-                where = self._table, chunk_at, chunk.num_tokens, first_head, num_heads
-                self._attend[(self._programs,)](*tensors, *picks, *where, *numbers, **self._attend_options)
-                grid = num_heads * chunk.num_tokens, -(-layer.group_size // tiling.MERGE.heads)
-                merge_parts[grid](results, self._table[merges_at:], **self._merge_options)
+            picks, origins = self._picks[: layer.num_kv_heads * chunk.num_tokens * self._top].sort()
+            where = picks, origins, self._table, chunk_at, chunk.num_tokens
+            for each in rounds:
+                self._attend(*tensors, *parts, *where, [*each], *scales)
 
     def load(
         self, query: SparseQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None

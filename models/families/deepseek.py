@@ -1,16 +1,27 @@
 """DeepSeek V2, V3 and R1: latent attention, experts, and in V3 and R1 a layer that drafts the next token."""
 
 import math
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from fmha_serve.core.case import LatentHeads, LayerKind, LayerSpec
+from fmha_serve.backends.family_kernels import FamilyKernels
+from fmha_serve.core.case import Dtype, LatentHeads, LayerKind, LayerSpec
+from fmha_serve.models.families.targets import BLACKWELL, MULTI_GPU_LAYOUTS, Facts, Target, TargetFamily
 from fmha_serve.models.feed_forward_spec import ExpertsSpec, FeedForwardSpec, Groups, Routing
-from fmha_serve.models.model_config import ModelConfig
+
+KERNELS = FamilyKernels(
+    "fmha_deepseek", "fmha_serve.models.fused.deepseek", ("norm_query_latents",), BLACKWELL
+)
+LAYOUTS = (
+    *MULTI_GPU_LAYOUTS,
+    *("tp8_moetp4_ep2", "tp8_moetp2_ep4", "dep4_moetp4", "dep8_moetp8", "dep8_moetp2_ep4", "dep16"),
+)
+MTP_LAYOUTS = ("tp4", "tp4_ep4", "tp8_moetp2_ep4", "dep4", "dep4_moetp4", "dep8")
 
 
-class LatentModel(ModelConfig):
+class LatentModel(TargetFamily):
     """A model with MLA layers."""
 
     q_lora_rank: PositiveInt | None = None
@@ -74,9 +85,28 @@ class DeepSeekV2(LatentModel):
 class DeepSeekV3(DeepSeekV2):
     """R1 is one too."""
 
+    target = Target(
+        "deepseek_r1",
+        "norms the queries' latent without first copying it",
+        (KERNELS,),
+        {LayerKind.MLA: "fused.deepseek:UncopiedLatentAttention"},
+    )
+
     norm_topk_prob: bool = True
     rope_interleave: Literal[True] = True
     num_nextn_predict_layers: NonNegativeInt = 0
+
+    def misfits(self, facts: Facts) -> Iterator[str]:
+        yield from self._unless_shape_is(
+            num_hidden_layers=61, hidden_size=7168, n_routed_experts=256, q_lora_rank=1536
+        )
+        if facts.speculation == "mtp":
+            yield from facts.unless_layout_in(MTP_LAYOUTS, "runs MTP")
+        else:
+            yield from facts.unless_layout_in(LAYOUTS)
+        yield from facts.unless_cache_is(Dtype.FP8)
+        if facts.speculation not in (None, "mtp"):
+            yield f"speculates by one-model MTP, not by {facts.speculation}"
 
     def mtp_layers(self) -> list[LayerSpec]:
         """One layer drafts every token. It is stored after the model's last."""

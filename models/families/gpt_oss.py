@@ -41,11 +41,11 @@ class GptOss(TargetFamily):
         )
         output = "model.layers.0.self_attn.o_proj"
         if not self.unserved() and self.quantization.format_of(output) is not WeightFormat.PLAIN:
-            yield "its attention weights are 16-bit, not quantized"  # those products add a bias themselves
+            yield "needs unquantized attention weights"  # other products add a bias themselves
         yield from facts.unless_layout_in(("tp1", *MULTI_GPU_LAYOUTS))
         yield from facts.unless_cache_is(Dtype.BF16)
         if facts.speculation:
-            yield f"it does not speculate, so not with {facts.speculation}"
+            yield f"runs without speculation, not with {facts.speculation}"
 
     def layers(self) -> list[LayerSpec]:
         return self._windowed_layers(self.layer_types, self.sliding_window, has_sinks=True)

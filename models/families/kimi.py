@@ -4,6 +4,7 @@ K3's text model calls itself a Kimi Linear, so its additions go by their keys an
 """
 
 import os
+from collections.abc import Iterator
 from typing import Literal, Self
 
 from pydantic import (
@@ -15,10 +16,12 @@ from pydantic import (
     field_validator,
 )
 
+from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.case import LayerKind, LayerSpec
 from fmha_serve.core.errors import ConfigError, did_you_mean
 from fmha_serve.models.families.deepseek import LatentModel
+from fmha_serve.models.families.targets import Facts, Target
 from fmha_serve.models.feed_forward_spec import (
     NUMBERED_PROJECTIONS,
     SWIGLU,
@@ -36,6 +39,8 @@ TOPOLOGY_VARIABLE = "KIMI_K3_ATTN_RES_TOPOLOGY"
 TOPOLOGIES = ("1", "split", "persistent", "per_token")
 MAX_SNAPSHOTS = 8
 
+KERNELS = FamilyKernels("fmha_kimi_k3", "fmha_serve.models.fused.kimi_k3", ("mix_residuals",))
+
 
 class LinearAttention(Section):
     num_heads: PositiveInt
@@ -49,6 +54,8 @@ class LinearAttention(Section):
 
 
 class Kimi(LatentModel):
+    target = Target("kimi_k3", "scores, mixes and norms the attention residuals in one launch", (KERNELS,))
+
     activations = ("silu", "situ")
 
     linear_attn_config: LinearAttention
@@ -128,6 +135,11 @@ class Kimi(LatentModel):
             shared_width=self.moe_intermediate_size * self.num_shared_experts,
             latent=latent,
         )
+
+    def misfits(self, facts: Facts) -> Iterator[str]:
+        """Every rank mixes its whole stream, and no cache is involved. So any size and layout will do."""
+        if not self.attn_res_block_size:
+            yield "needs attention residuals, and this model has none"
 
     def configured(self, settings: Settings) -> Self:
         topology = os.environ.get(TOPOLOGY_VARIABLE)

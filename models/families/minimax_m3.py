@@ -1,14 +1,18 @@
 """MiniMax-M3's text model: a few dense layers, then block-sparse ones with experts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from fmha_serve.backends import msa
+from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.config.settings import Settings
 from fmha_serve.config.tree import merged
-from fmha_serve.core.case import BlockSparsity, Dtype, LayerKind, LayerSpec
+from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.models.families.targets import Facts, Target, TargetFamily
 from fmha_serve.models.feed_forward_spec import (
     NUMBERED_PROJECTIONS,
     ClampedSwiGlu,
@@ -17,8 +21,10 @@ from fmha_serve.models.feed_forward_spec import (
     FeedForwardSpec,
     Routing,
 )
-from fmha_serve.models.model_config import ModelConfig, Section
+from fmha_serve.models.model_config import Section
 from fmha_serve.selector.rules import HYBRID_CACHE, MINIMAX_M3_MSA
+
+KERNELS = FamilyKernels(msa.KERNELS.namespace, "fmha_serve.models.fused.minimax_m3", ("write_with_index",))
 
 _SAVED_NAMES = {
     "index_n_heads": "sparse_num_index_heads",
@@ -44,7 +50,14 @@ class SparseAttention(Section):
     indexer_kv_dtype: Literal["bf16", "fp8"] = "bf16"
 
 
-class MiniMaxM3(ModelConfig):
+class MiniMaxM3(TargetFamily):
+    target = Target(
+        "minimax_m3",
+        "caches a sparse layer's keys, values and index keys in one launch",
+        (msa.KERNELS, KERNELS),
+        {LayerKind.SPARSE: "fused.minimax_m3:OneWriteSparseAttention"},
+    )
+
     qk_norm = True
     norm_offset = 1.0
     activations = ("swigluoai", "silu")  # transformers saves the first as the second
@@ -105,6 +118,16 @@ class MiniMaxM3(ModelConfig):
             NUMBERED_PROJECTIONS,
             shared_width=self.n_shared_experts * self.shared_intermediate_size,
         )
+
+    def misfits(self, facts: Facts) -> Iterator[str]:
+        """Any size and layout will do, if the sparse kernels take its layers."""
+        sparse = next((layer for layer in self.layers() if layer.sparsity), None)
+        if sparse is None:
+            yield "needs sparse layers, and this model has none"
+        elif not any(KERNELS.missing_on(facts.device)):
+            layer = replace(facts.mapping.layer(sparse), dtype=facts.dtype)
+            case = AttentionCase(layer, Phase.DECODE, msa.BLOCK_SIZE, facts.dtype, facts.device)
+            yield from map(str, msa.MsaDecode().refusals(case))
 
     def configured(self, settings: Settings) -> Self:
         if settings.sparse_attention_config is None:

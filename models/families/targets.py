@@ -45,11 +45,11 @@ class Facts:
 
     def unless_layout_in(self, layouts: Collection[str], doing: str = "runs") -> Iterator[str]:
         if self.mapping.name not in layouts:
-            yield f"it {doing} as {', '.join(layouts)}, not {self.mapping.name}"
+            yield f"{doing} as {', '.join(layouts)}, not {self.mapping.name}"
 
     def unless_cache_is(self, dtype: Dtype) -> Iterator[str]:
         if self.kv_dtypes != (dtype,):
-            yield f"its KV cache is {dtype}, not {'+'.join(self.kv_dtypes)} (--kv_cache_dtype {dtype})"
+            yield f"needs its KV cache in {dtype}, not {'+'.join(self.kv_dtypes)} (--kv_cache_dtype {dtype})"
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ class TargetFamily(ModelConfig):
     """Whether the model is built as its target. Planning a deployment sets it."""
 
     def misfits(self, facts: Facts) -> Iterator[str]:
-        """The router: every reason why the target is not for this deployment."""
+        """The router: every reason why the target does not fit, as a sentence that lacks its subject."""
         yield from ()
 
     def _unless_shape_is(self, **sizes: int) -> Iterator[str]:
         for key, size in sizes.items():
             if getattr(self, key) != size:
-                yield f"its {key} is {size}, not {getattr(self, key)}"
+                yield f"needs {key} to be {size}, not {getattr(self, key)}"
 
 
 def route(config: ModelConfig, facts: Facts) -> Target:
@@ -104,7 +104,7 @@ def route(config: ModelConfig, facts: Facts) -> Target:
     target = config.target
     missing = (reason for kernels in target.kernels for reason in kernels.missing_on(facts.device))
     if reasons := dict.fromkeys([*config.misfits(facts), *missing]):
-        raise NoTarget(tuple(f"not {target.name}: {reason}" for reason in reasons), facts.describe(config))
+        raise NoTarget(tuple(f"{target.name} {reason}" for reason in reasons), facts.describe(config))
     return target
 
 

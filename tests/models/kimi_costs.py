@@ -16,7 +16,7 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import detect_device
 from fmha_serve.core.routes import Route
-from fmha_serve.models.attention_residuals import mix_and_norm
+from fmha_serve.models.fused.kimi_k3 import mix_and_norm
 from fmha_serve.selector.measure import MIN_ROTATED_BYTES, probe_time_us, time_us
 from tests.models.test_attention_residuals import K3_WIDTH, arguments, problem
 

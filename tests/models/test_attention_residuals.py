@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.models import attention_residuals
+from fmha_serve.models.fused import kimi_k3
 from fmha_serve.models.linear import Norm
 
 ON_GPU = torch.cuda.is_available()
@@ -72,13 +73,11 @@ def test_torch_mixes_as_defined(candidates, has_addend):
     [(2, False, True), (4, True, False), (6, False, True), (9, True, True)],
 )
 def test_the_kernel_mixes_as_defined_at_a_small_width(monkeypatch, candidates, has_addend, is_persistent):
-    from fmha_serve.models.kernels import residual_mix
-
     if not ON_GPU:
         card = types.SimpleNamespace(multi_processor_count=2)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
     given = problem(candidates, 5, 336, has_addend, "cuda" if ON_GPU else "cpu", torch.float16)
-    assert_right(given, *residual_mix.mix_and_norm(*arguments(given), is_persistent))
+    assert_right(given, *kimi_k3.mix_and_norm(*arguments(given), is_persistent=is_persistent))
 
 
 @pytest.mark.gpu
@@ -95,13 +94,11 @@ def test_the_kernel_mixes_as_defined_at_a_small_width(monkeypatch, candidates, h
 def test_the_kernel_mixes_as_defined_at_the_width_of_k3(candidates, tokens, has_addend):
     torch.cuda.empty_cache()
     given = problem(candidates, tokens, K3_WIDTH, has_addend, "cuda", torch.bfloat16)
-    assert_right(given, *attention_residuals.mix_and_norm(*arguments(given)))
+    assert_right(given, *kimi_k3.mix_and_norm(*arguments(given)))
 
 
 @pytest.mark.gpu
 def test_both_topologies_give_the_same_bits():
     given = arguments(problem(9, 700, K3_WIDTH, True, "cuda", torch.bfloat16))
-    persistent, per_token = (
-        attention_residuals.mix_and_norm(*given, is_persistent=each) for each in (True, False)
-    )
+    persistent, per_token = (kimi_k3.mix_and_norm(*given, is_persistent=each) for each in (True, False))
     assert torch.equal(persistent[1], per_token[1])

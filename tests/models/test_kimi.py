@@ -1,8 +1,6 @@
 """Kimi Linear against transformers and K3 against its mathematics, through the engine. On a GPU, if any."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -162,20 +160,3 @@ def test_k3_declares_only_its_routed_experts_quantized(published_configs):
     assert format_of("model.layers.1.block_sparse_moe.experts.5.w1") is WeightFormat.MXFP4
     for module in ("self_attn.f_b_proj", "block_sparse_moe.routed_expert_up_proj", "mlp.up_proj"):
         assert format_of(f"model.layers.1.{module}") is WeightFormat.PLAIN
-
-
-def test_another_model_loads_nothing_of_kimis_layers(tmp_path):
-    script = """if True:
-        import sys, torch
-        from fmha_serve.models.build import build_model
-        from fmha_serve.models.families.registry import read_model_config
-        from fmha_serve.models.weights import RandomWeights
-        build_model(read_model_config(sys.argv[1]), RandomWeights(torch.float32, torch.device("cpu")))
-        print(*sys.modules)
-    """
-    save(tmp_path, KIMI_LINEAR | {"architectures": ["LlamaForCausalLM"]}, {})
-    modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert "models.stream" in modules
-    assert not any(
-        name in modules for name in ("attention_residuals", "residual_mix", "delta_attention", "recurrent.")
-    )

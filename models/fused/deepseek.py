@@ -1,0 +1,22 @@
+"""DeepSeek's target. The queries' latent is normed where the down-projection leaves it, without a copy."""
+
+import torch
+
+from fmha_serve.models.families.deepseek import KERNELS
+from fmha_serve.models.kernels.row_norm import norm_rows
+from fmha_serve.models.latent_attention import LatentAttention
+from fmha_serve.models.linear import Linear, Norm
+
+
+@KERNELS.op(fake=lambda latents, *_: latents.new_empty(latents.shape))
+def norm_query_latents(latents: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+    """`latents` may have any token stride."""
+    normed: torch.Tensor = norm_rows(latents, gain, eps)
+    return normed
+
+
+class UncopiedLatentAttention(LatentAttention):
+    def _expand_queries(self, latents: torch.Tensor, up: Linear, norm: Norm) -> torch.Tensor:
+        if len(latents) <= 1:  # there is nothing to copy, and the product may take the norm in for free
+            return super()._expand_queries(latents, up, norm)
+        return up(norm_query_latents(latents, *norm))
