@@ -13,7 +13,7 @@ ROOMY_SMS = (90, 100, 103, 107)
 def absorbed_tiling(case: AttentionCase) -> Tiling:
     rows = case.layer.num_heads * case.query_len
     if case.device.sm == 90 and rows > 16:
-        return Tiling(KernelKind.HOPPER, 64, 64, 1, 4, 1, 168, 64, 2, 4)
+        return Tiling(KernelKind.HOPPER, 64, 64, 2, 4, 1, 168, 64, 2, 4)
     rows, tile = 8 if rows <= 8 else 16, 64 if case.kv_dtype.is_quantized else 32  # 36 KiB
     if case.device.sm in ROOMY_SMS:  # one program for each SM has the fewest parts to merge
         return Tiling(KernelKind.FEW_ROWS, rows, tile, 3, 4, 1, 255, tile, 2, 4)

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from fmha_serve.backends.latent.kernels.rows import load_bounds, load_queries, own_rows, prefetch
+from fmha_serve.backends.latent.kernels.rows import load_bounds, load_queries, own_rows
 from fmha_serve.backends.native.kernels import paging, steps
 from fmha_serve.backends.native.kernels.few_rows_layouts import quarters_layout, quarters_shared_layout
 from fmha_serve.backends.native.kernels.few_rows_operands import (
@@ -44,7 +44,7 @@ def attend_few_latent_rows(
     plan = steps.Tables(tables, tables + entries_at, tables + segments_at)
     overlap.let_next_kernel_start(G.OVERLAPPED)
     segment = steps.first_segment(plan, G)
-    prefetch(pool, segment, runs, TILE, STAGES - 1, G)
+    _prefetch(pool, segment, runs, TILE, STAGES - 1, G)
     while segment.num_tokens > 0:
         tiles = (_tiles(STAGES, TILE, G.HEAD_DIM, G), _tiles(STAGES, TILE, G.EXTRA_DIM, G))
         all_weights = gl.allocate_shared_memory(
@@ -105,6 +105,24 @@ def _tiles(STAGES: gl.constexpr, TILE: gl.constexpr, DIM: gl.constexpr, G: gl.co
     return gl.allocate_shared_memory(
         gl.int32, [STAGES, 4, TILE // 4, WORDS], quarters_shared_layout(TILE, WORDS)
     )
+
+
+@gluon.jit
+def _prefetch(pool, segment, runs, TILE: gl.constexpr, COUNT: gl.constexpr, G: gl.constexpr):
+    """Asks L2 for the segment's first COUNT tiles, each of four `runs`, while earlier kernels still work."""
+    ROW_BYTES: gl.constexpr = (G.HEAD_DIM + G.EXTRA_DIM) * 2 // G.KEY_PAIRS
+    RUN_BYTES: gl.constexpr = TILE // 4 * ROW_BYTES
+    LAYOUT: gl.constexpr = paging.row_layout([4, 1, 32], 4, 1)
+    firsts = ()
+    for tile in gl.static_range(COUNT):
+        starts = segment.first_key + tile * TILE + runs
+        rows = steps.cache_rows(steps.find_pages(segment, starts, G), starts, segment, G)
+        firsts += (pool.to(gl.pointer_type(gl.uint8)) + paging.per_run(rows * ROW_BYTES, LAYOUT),)
+    for tile in gl.static_range(COUNT):
+        if segment.first_key + tile * TILE < segment.end_key:
+            for start in gl.static_range(0, RUN_BYTES, 32 * 64):
+                offsets = gl.minimum(start + along(2, 32, LAYOUT) * 64, RUN_BYTES - 64)
+                overlap.prefetch(firsts[tile] + offsets)
 
 
 @gluon.jit

@@ -23,7 +23,6 @@ from fmha_serve.backends.native.kernels.renamed import barrier
 from fmha_serve.backends.native.kernels.warpgroups import GROUP_ROWS, TILE_LAYOUT, by_row, give_back, take
 from fmha_serve.core import overlap
 
-SLOTS = gl.constexpr(2)
 GLOBAL = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -32,7 +31,6 @@ def attend_latents_on_hopper(
     query, pool, bounds, results, tables, entries_at, segments_at, logit_scale, out_scale,
     G: gl.constexpr, ROWS: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    """STAGES is how many tiles L2 is asked for while earlier kernels still work."""
     gl.static_assert(ROWS == GROUP_ROWS)
     DTYPE: gl.constexpr = pool.dtype.element_ty if G.KEY_PAIRS == 1 else gl.float16
     tiles, q = (), ()
@@ -42,7 +40,7 @@ def attend_latents_on_hopper(
                 DTYPE, [ROWS, G.EXTRA_DIM if part == 1 else G.HEAD_DIM // 2], TILE_LAYOUT
             ),
         )
-        tiles += (gl.allocate_shared_memory(DTYPE, [SLOTS, TILE, q[part].shape[1]], TILE_LAYOUT),)
+        tiles += (gl.allocate_shared_memory(DTYPE, [STAGES, TILE, q[part].shape[1]], TILE_LAYOUT),)
     latents = Latents(warpgroups.make_ring(tiles[0]), tiles[1], warpgroups.make_ring(tiles[2]))
     # With each tile's weights comes the decay of the sums so far, and after a segment its peak and total.
     handover = warpgroups.make_ring(gl.allocate_shared_memory(DTYPE, [1, ROWS, TILE], TILE_LAYOUT))
@@ -52,7 +50,7 @@ def attend_latents_on_hopper(
     overlap.let_next_kernel_start(G.OVERLAPPED)
     gl.warp_specialize(
         [
-            (_load, (latents, handover, pool, plan, G, STAGES)),
+            (_load, (latents, handover, pool, plan, G)),
             (_score, (shared, query, bounds, logit_scale, G)),
             (_follow, (shared, G)),
         ],
@@ -63,13 +61,13 @@ def attend_latents_on_hopper(
 
 
 @gluon.jit
-def _load(latents, handover, pool, plan, G: gl.constexpr, STAGES: gl.constexpr):
+def _load(latents, handover, pool, plan, G: gl.constexpr):
     # Copies report one by one, for each thread of the loader. An unpacked tile is reported once.
     _set_up(latents.left, 128 if G.KEY_PAIRS == 1 else 1)
     _set_up(latents.right, 128 if G.KEY_PAIRS == 1 else 1)
     _set_up(handover, 1)
     warpgroups.announce_rings(2)
-    load_latents(latents, pool, plan, G, STAGES)
+    load_latents(latents, pool, plan, G)
     warpgroups.leave()
 
 

@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from fmha_serve.backends.latent.kernels.rows import prefetch
 from fmha_serve.backends.native.kernels import paging, steps
 from fmha_serve.backends.native.kernels.hopper_loader import await_room, report_filled
 from fmha_serve.backends.native.kernels.unpack import unpack_rows
@@ -22,14 +21,12 @@ class Latents(NamedTuple):
 
 
 @gluon.jit
-def load_latents(latents, pool, plan, G: gl.constexpr, PREFETCHED: gl.constexpr):
+def load_latents(latents, pool, plan, G: gl.constexpr):
     """Each warp takes a quarter of a tile's tokens, which lies within one page."""
     TILE: gl.constexpr = latents.rotary.shape[1]
     LAYOUT: gl.constexpr = paging.row_layout([4, 1, 32], 4, 1)
     runs = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))) * (TILE // 4)
     segment = steps.first_segment(plan, G)
-    if gl.program_id(0) % G.HEADS_ABREAST == 0:
-        prefetch(pool, segment, runs, TILE, PREFETCHED, G)
     count = 0
     while segment.num_tokens > 0:
         following = steps.next_segment(plan, segment, G)
@@ -101,8 +98,8 @@ def _unpack_segment(latents, count, pool, segment, runs, G: gl.constexpr):
 @gluon.jit
 def _load_words(tiles, first, place, G: gl.constexpr):
     """[run, token, word] for one of these tiles, and zero past the end."""
-    # Four lanes take 64 channels of a token, so that a warp's stores fall on different banks.
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [4, 1, 1], [2, 1, 0])
+    # Eight lanes take 64 channels of a token, so that a warp's stores fall on different banks.
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 2], [1, 4, 8], [4, 1, 1], [2, 1, 0])
     tokens = paging.along(1, tiles.shape[1] // 4, LAYOUT)
     rows = paging.per_run(place[0], LAYOUT) + tokens
     words = first.to(gl.pointer_type(gl.int32)) + rows * ((G.HEAD_DIM + G.EXTRA_DIM) // 4)

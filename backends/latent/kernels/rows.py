@@ -9,8 +9,7 @@ rotary part that follows it in a cached row.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fmha_serve.backends.native.kernels import paging, steps
-from fmha_serve.core import overlap
+from fmha_serve.backends.native.kernels import steps
 
 
 @gluon.jit
@@ -33,21 +32,3 @@ def load_bounds(bounds, segment, rows, G: gl.constexpr):
     """The first key that each row does not see in this segment."""
     tokens, _, real = steps.rows_of(segment, rows, G)
     return gl.minimum(gl.load(bounds + tokens, real, other=0), segment.end_key)
-
-
-@gluon.jit
-def prefetch(pool, segment, runs, TILE: gl.constexpr, COUNT: gl.constexpr, G: gl.constexpr):
-    """Asks L2 for the segment's first COUNT tiles, each of four `runs`, while earlier kernels still work."""
-    ROW_BYTES: gl.constexpr = (G.HEAD_DIM + G.EXTRA_DIM) * 2 // G.KEY_PAIRS
-    RUN_BYTES: gl.constexpr = TILE // 4 * ROW_BYTES
-    LAYOUT: gl.constexpr = paging.row_layout([4, 1, 32], 4, 1)
-    firsts = ()
-    for tile in gl.static_range(COUNT):
-        starts = segment.first_key + tile * TILE + runs
-        rows = steps.cache_rows(steps.find_pages(segment, starts, G), starts, segment, G)
-        firsts += (pool.to(gl.pointer_type(gl.uint8)) + paging.per_run(rows * ROW_BYTES, LAYOUT),)
-    for tile in gl.static_range(COUNT):
-        if segment.first_key + tile * TILE < segment.end_key:
-            for start in gl.static_range(0, RUN_BYTES, 32 * 64):
-                offsets = gl.minimum(start + paging.along(2, 32, LAYOUT) * 64, RUN_BYTES - 64)
-                overlap.prefetch(firsts[tile] + offsets)
