@@ -46,11 +46,8 @@ def lone_tiling(coding: Coding, rows: int, experts: int) -> Tiling:
     """For that many rows of results from a token, each of which sums over that many experts."""
     units = 1 if coding.bits == 16 else 2
     # With 4 bits, unpacking takes almost as long as reading, so the busiest SM sets the time.
-    slices = (
-        2
-        if coding.bits == 4 and _busiest(2 * rows * coding.tiles) <= 1.5 * _busiest(rows * coding.tiles)
-        else 1
-    )
+    halving_helps = _busiest(2 * rows * coding.tiles) <= 1.5 * _busiest(rows * coding.tiles)
+    slices = 2 if coding.bits == 4 and halving_helps else 1
     programs, steps = rows * coding.tiles * slices, triton.cdiv(coding.units, units * slices)
     splits = min(triton.next_power_of_2(triton.cdiv(steps, _MOST_STEPS)), MOST_WARPS // experts)
     tiling = Tiling(splits * experts, splits * experts, 1, units, 4, slices)
@@ -84,6 +81,11 @@ def _busiest(programs: int) -> int:
     return int(triton.cdiv(programs, num_sms()))
 
 
+def _least_bytes(programs: int) -> int:
+    """With this much shared memory each, no SM of a Hopper GPU holds more than its share of the programs."""
+    return _SM_BYTES // (_busiest(programs) + 1) - _RESERVED_BYTES + 1
+
+
 def _weight_bytes(coding: Coding, tiling: Tiling) -> int:
     """Of one stage, with their scales."""
     scale_bytes = {0: 0, 16: 64}.get(coding.group, 32)
@@ -91,12 +93,9 @@ def _weight_bytes(coding: Coding, tiling: Tiling) -> int:
 
 
 def _spread(coding: Coding, tiling: Tiling, programs: int, input_bytes: int) -> Tiling:
-    """Takes so much shared memory that no SM holds more than its share of the programs.
-
-    A kernel that starts while another runs fills the first SMs that come free, and leaves the last idle.
-    """
+    """Pads the shared memory. A kernel that starts while another runs would otherwise fill the first SMs
+    that come free, and leave the last idle."""
     if not is_hopper():
         return tiling
-    too_small = _SM_BYTES // (_busiest(programs) + 1) - _RESERVED_BYTES
-    missing = too_small + 1 - tiling.stages * (_weight_bytes(coding, tiling) + input_bytes)
+    missing = _least_bytes(programs) - tiling.stages * (_weight_bytes(coding, tiling) + input_bytes)
     return tiling._replace(spare_stages=max(0, triton.cdiv(missing, input_bytes)))
