@@ -4,6 +4,7 @@ import torch
 
 from fmha_serve.backends.msa.query import SparseQuery
 from fmha_serve.core.case import LayerSpec
+from fmha_serve.core.mapping import Size
 from fmha_serve.kvcache.write import Destination, index_pages
 from fmha_serve.models.linear import Norm
 from fmha_serve.models.model_config import ModelConfig
@@ -16,7 +17,7 @@ class SparseAttention(SelfAttention):
     def __init__(self, config: ModelConfig, weights: Weights, name: str, index: int, spec: LayerSpec) -> None:
         assert spec.sparsity
         heads, dim = weights.ranks.mapping.kv_heads(spec), spec.sparsity.index_dim
-        sizes = {f"{name}.index_q_proj": heads * dim, f"{name}.index_k_proj": dim}
+        sizes: dict[str, Size] = {f"{name}.index_q_proj": heads * dim, f"{name}.index_k_proj": dim}
         super().__init__(config, weights, name, index, spec, ahead=sizes)
         query_norm, key_norm = (
             load_norm(config, weights, f"{name}.index_{part}_norm", dim).weight for part in "qk"

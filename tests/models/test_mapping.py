@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fmha_serve.core.case import LayerKind, LayerSpec
+from fmha_serve.core.collectives import Group, Pass
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.mapping import Axis, Mapping, Share
+from fmha_serve.engine.graphs import cuda_recorder
 from tests.models.thread_ranks import R1_LAYOUTS, every_rank, layout, on_every_rank
 
 
@@ -87,3 +90,22 @@ def test_collectives():
         [[11, 22], [10, 20], [1, 2], [1, 2, 10, 20], [11], [1, 10]],
         [[11, 22], [10, 20], [2, 3], [1, 2, 10, 20], [22], [2, 20]],
     ]
+
+
+@pytest.mark.gpu
+def test_a_graph_holds_nccls_collectives():
+    """With one member, since NCCL takes no two on one card."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        group = Group((0,), 0, dist.new_group([0], backend="nccl"), Pass())
+        values = torch.ones(1, 8, dtype=torch.bfloat16, device="cuda")
+
+        def launch(outside=None):
+            return group.sum_parts(group.exchange(group.gather(values + 1)))
+
+        replay = cuda_recorder()(launch, is_warm=False)
+        values.fill_(4)
+        assert replay().tolist() == [[5] * 8]
+        del replay  # a communicator cannot close while a graph holds it
+    finally:
+        dist.destroy_process_group()

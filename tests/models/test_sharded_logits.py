@@ -17,9 +17,11 @@ from fmha_serve.models.calibration import calibrate, forward_in_stages
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.registry import read_model_config
+from fmha_serve.models.feed_forward import load_feed_forward
 from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.sharding import unsplittable
+from fmha_serve.models.split_products import summed
 from fmha_serve.models.weights import Checkpoint, RandomWeights
 from tests.engine.eagle_reference import Reference
 from tests.models import deepseek_models, expert_models
@@ -155,6 +157,36 @@ def test_logits(saved, model, name):
 @pytest.mark.parametrize("name", ["tp2", "tp2_ep2", "dep2"])
 def test_a_lone_token(saved, name):
     assert_as_on_one_rank(name, decoder_in(saved("gpt-oss-mxfp4")), length=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tp4", "tp8", "tp4_moetp2_ep2"])
+def test_gpt_oss_experts_of_the_published_width(tmp_path, name):
+    """Its 90 blocks go evenly into neither 4 nor 8 ranks."""
+    width, count, noise = 2880, 8, torch.Generator().manual_seed(0)
+    draw, codes = (
+        partial(torch.randn, generator=noise),
+        partial(torch.randint, generator=noise, dtype=torch.uint8),
+    )
+    tensors = {"l.mlp.router.weight": draw(count, width) / 50, "l.mlp.router.bias": draw(count)}
+    for part, outputs in (("gate_up", 2 * width), ("down", width)):
+        tensors[f"l.mlp.experts.{part}_proj_blocks"] = codes(256, (count, outputs, 90, 16))
+        tensors[f"l.mlp.experts.{part}_proj_scales"] = codes(118, 121, (count, outputs, 90))
+        tensors[f"l.mlp.experts.{part}_proj_bias"] = draw(count, outputs)
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 8}
+    declared = {"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}
+    save(tmp_path, expert_models.GPT_OSS | sizes | declared, tensors)
+    values = draw(65, width).to(DEVICE, DTYPE)
+
+    def work(ranks):
+        add_to = summed(load_feed_forward(*opened(tmp_path, ranks), "l", 0).add_to, ranks.tensor)
+        out = torch.zeros_like(values)
+        for rows in (slice(64, None), slice(64)):
+            add_to(out[rows], values[rows], None)
+        return out.float()
+
+    (expected,), (ours, *_) = on_every_rank("tp1", work), on_every_rank(name, work)
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.015
 
 
 def test_many_gathered_rows_go_through_the_experts_in_pieces(saved, monkeypatch):
