@@ -266,6 +266,14 @@ def install():
             np.full(block_type.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype
         )
 
+    rewrite, parsing = interpreter.FunctionRewriter.rewrite_ast, threading.Lock()
+
+    def rewrite_in_turn(self):
+        """Python 3.11's parser can fail when two warpgroups' threads are in it at once."""
+        with parsing:
+            return rewrite(self)
+
+    interpreter.FunctionRewriter.rewrite_ast = rewrite_in_turn
     interpreter.InterpreterBuilder.create_splat = splat_keeping_dtype
     interpreter.GridExecutor.__call__ = launch_once_patched
     interpreter._patch_lang_tensor = patch_tensor_for_numpy_2_4
