@@ -23,8 +23,13 @@ def across_ranks(kernel: Kernel, phase: Phase, sharers: Group) -> Kernel:
 
 def merge_partitions(outs: torch.Tensor, stats: torch.Tensor, out: torch.Tensor) -> None:
     """From [partition, token, head, dim | 2]. An empty one has no weight, and no token has only such."""
-    shares = (stats[..., 0] + stats[..., 1].log()).softmax(0)
-    out.copy_((outs * shares[..., None]).sum(0))
+    if out.is_cuda:
+        from fmha_serve.backends.latent.kernels import partitions  # a CPU install has no Triton
+
+        partitions.merge_partitions(outs, stats, out)
+    else:
+        shares = (stats[..., 0] + stats[..., 1].log()).softmax(0)
+        out.copy_((outs * shares[..., None]).sum(0))
 
 
 class _ByKeys(Kernel):

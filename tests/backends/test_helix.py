@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from fmha_serve.backends.latent import expanding
 from fmha_serve.backends.latent.helix import across_ranks
+from fmha_serve.backends.latent.kernels.partitions import merge_partitions
 from fmha_serve.backends.latent.libraries import LatentSdpa
 from fmha_serve.backends.latent.sdpa import SdpaAbsorbed
 from fmha_serve.core.batch import NO_SLOT, NULL_PAGE, Batch, BatchLimits
@@ -67,6 +68,21 @@ def test_page_b_lives_on_rank_b_mod_cp_and_a_bound_counts_the_visible_keys_there
             assert own.kv_lens[at] == max(1, len(here))
         assert (held.slots.tolist(), own.kv_bounds.tolist()) == (slots, bounds)
         assert own.page_ids.dtype == own.kv_lens.dtype == own.kv_bounds.dtype == np.int32
+
+
+@pytest.mark.parametrize(("ranks", "heads", "dim"), [(3, 2, 24), (2, 1, 128)])
+def test_the_merge_kernel_weighs_large_logits_and_skips_an_empty_partition(ranks, heads, dim):
+    torch.manual_seed(0)
+    received = torch.randn(ranks, 3, heads, dim + 2, device=DEVICE.torch_name)
+    outs, stats = received.tensor_split([dim], 3)
+    stats[..., 0] += 200
+    stats[..., 1].exp_()
+    outs[0, 1], stats[0, 1, :, 0], stats[0, 1, :, 1] = 0, -torch.inf, 0
+    out = outs.new_zeros(3, 2 * heads, dim)
+    merge_partitions(outs, stats, out[:, heads:])
+    sums = stats[..., :1].double().exp() * stats[..., 1:]
+    torch.testing.assert_close(out[:, heads:], ((outs * sums).sum(0) / sums.sum(0)).float())
+    assert not out[:, :heads].any()
 
 
 class Rank:
