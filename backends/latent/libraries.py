@@ -76,7 +76,9 @@ class LatentTrtllmGen(_ForBlackwell):
         yield from super().refusals(case)
         if case.phase is Phase.PREFILL:
             return
-        if case.page_size not in (32, 64):
+        if case.device.sm == 107:
+            yield Refusal(f"has no page size for MLA in {case.phase} on SM107: its kernels lack 128")
+        elif case.page_size not in (32, 64):
             yield Refusal(
                 f"takes page size 32 or 64 for MLA in {case.phase}, not {case.page_size}",
                 "--set kv_cache_config.tokens_per_block=64",
