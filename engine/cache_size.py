@@ -65,6 +65,8 @@ def describe_costs(deployment: Deployment) -> Iterator[str]:
     deployment = max(map(deployment.on_rank, stages), key=lambda each: each.bytes_per_token)
     paging, context = deployment.cache.paging, deployment.limits.max_seq_len
     line = f"KV cache: {deployment.bytes_per_token:,} bytes per token per rank"
+    if deployment.mapping.cp > 1:
+        line += f", as Helix keeps one page in {deployment.mapping.cp} on each"
     if deployment.draft_cache:
         line += f", of which {deployment.draft_cache.bytes_per_token:,} in the draft's own cache"
     yield line

@@ -199,8 +199,6 @@ def mapping_of(settings: Settings) -> Mapping:
 def _unserved(settings: Settings, model: ModelConfig, draft: ModelConfig | None) -> list[str]:
     mapping, speculation = mapping_of(settings), settings.speculative_config
     features = [*model.unserved(), *unsplittable(model, mapping)]
-    if mapping.cp > 1:
-        features.append(f"context parallelism (context_parallel_size is {mapping.cp})")
     if mapping.pp > 1 and mapping.dp > 1:
         features.append("enable_attention_dp together with pipeline parallelism")
     if mapping.pp > 1 and speculation and speculation.has_draft_model:
@@ -249,7 +247,7 @@ def _set_up_caches(
     page_size, draft_len = _page_size(settings, model), speculation.max_draft_len if speculation else 0
     try:
         # Both caches follow one chain, so a fix has to be found for all layers at once.
-        whole = KVCacheManager(layers, page_size, device, resolver, draft_len)
+        whole = KVCacheManager(layers, page_size, device, resolver, draft_len, mapping_of(settings).cp)
     except SetupError as error:
         if "TLLM_FMHA_LIBS" not in settings.env_overrides:
             raise

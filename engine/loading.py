@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from fmha_serve.core.case import Role
+from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
 from fmha_serve.engine.drafter import Drafter
@@ -30,6 +31,11 @@ Scales = dict[int, tuple[float, float]]
 
 
 def load_model(deployment: Deployment) -> Model:
+    if deployment.mapping.world_size > 1 and not deployment.ranks:
+        raise ConfigError(
+            f"This command runs a model on one rank, but the layout is {deployment.mapping.name}. "
+            "Remove the parallel sizes."
+        )
     with weights_of(deployment, Role.TARGET) as weights:
         model = build_model(deployment.model_config, weights)
     return fit_to_cache(model, cached_layers(deployment, Role.TARGET))
@@ -81,7 +87,9 @@ def weights_of(deployment: Deployment, role: Role) -> AbstractContextManager[Wei
         config = deployment.draft_config
     dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
     is_dummy = settings.load_format == "dummy"
-    return open_weights(name, revision, config.quantization, dtype, device, is_dummy=is_dummy)
+    return open_weights(
+        name, revision, config.quantization, dtype, device, is_dummy=is_dummy, ranks=deployment.ranks
+    )
 
 
 def cached_layers(deployment: Deployment, role: Role) -> list[CachedLayer]:

@@ -88,10 +88,10 @@ def start(
 def _build_routes_and_load(deployment: Deployment) -> tuple[list[RoutedAttention], Model]:
     """The weights are read and their kernels compiled while the attention kernels are compiled and tested."""
     with _stage("Setting up the attention routes", "lower --max_batch_size or --max_seq_len"):
-        attentions = [RoutedAttention(deployment.cache, deployment.limits)]
+        attentions = [RoutedAttention(deployment.cache, deployment.limits, Role.TARGET, deployment.ranks)]
         if cached_layers(deployment, Role.DRAFT):
             cache = deployment.draft_cache or deployment.cache
-            attentions.append(RoutedAttention(cache, deployment.limits, Role.DRAFT))
+            attentions.append(RoutedAttention(cache, deployment.limits, Role.DRAFT, deployment.ranks))
     # A download stays on this thread, where Ctrl-C can stop it.
     with (
         _stage("Loading the weights and testing the routes", _SMALLER_MODEL),

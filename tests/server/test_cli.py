@@ -42,7 +42,16 @@ def test_flags_take_underscores_or_hyphens_and_values_stay_as_typed(tmp_path, ca
 
 def test_the_table_shows_all_that_the_json_holds(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TLLM_FMHA_LIBS", "flashinfer_trtllm_gen,flashinfer_xqa,native")
-    words = ["check", write_checkpoint(tmp_path), "--sm", 90, "--kv_cache_dtype", "fp8", "--tp_size", 2]
+    words = [
+        "check",
+        write_checkpoint(tmp_path),
+        "--sm",
+        90,
+        "--kv_cache_dtype",
+        "fp8",
+        "--tool_parser",
+        "no_such_parser",
+    ]
     report, table = json.loads(run_cli(capsys, *words, "--json").out), run_cli(capsys, *words).out
     assert [route["rounds_queries"] for route in report["routes"]] == [False, True]
     assert table.count("rounds queries to FP8") == 1
