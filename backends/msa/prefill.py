@@ -5,6 +5,7 @@ Every pick leaves a part in memory, and that traffic is the main cost. The scrat
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -42,7 +43,7 @@ class SparsePrefillKernel(Kernel):
         self._table = torch.empty(table_size, dtype=torch.int32, device=device)
 
         shape = tiling.attend_shape(case)
-        self._attend = partial(
+        self._attend: Callable[..., None] = partial(
             ops.attend_to_picks,
             top_blocks=self._top,
             kv_dtype=case.kv_dtype,
@@ -72,8 +73,8 @@ class SparsePrefillKernel(Kernel):
             self._dense.run(query.heads, pages, out)
             return
         layer = self._layer
-        tensors = query.heads, *pages.keys.as_pointers, *pages.values.as_pointers, out
-        parts = self._part_outs, self._part_stats
+        sides = *pages.keys.as_pointers, *pages.values.as_pointers
+        tensors = query.heads, *sides, out, self._part_outs, self._part_stats
         logit_scale = layer.softmax_scale * unpacked_scale(pages.keys) * math.log2(math.e)
         scales = logit_scale, unpacked_scale(pages.values)
         for chunk, chunk_at, rounds in self._chunks:
@@ -81,7 +82,7 @@ class SparsePrefillKernel(Kernel):
             picks, origins = self._picks[: layer.num_kv_heads * chunk.num_tokens * self._top].sort()
             where = picks, origins, self._table, chunk_at, chunk.num_tokens
             for each in rounds:
-                self._attend(*tensors, *parts, *where, [*each], *scales)
+                self._attend(*tensors, *where, [*each], *scales)
 
     def load(
         self, query: SparseQuery, pages: LayerPages, out: torch.Tensor, sinks: torch.Tensor | None

@@ -11,8 +11,7 @@ from fmha_serve.models.linear import Linear, Norm
 @KERNELS.op(fake=lambda latents, *_: latents.new_empty(latents.shape))
 def norm_query_latents(latents: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
     """`latents` may have any token stride."""
-    normed: torch.Tensor = norm_rows(latents, gain, eps)
-    return normed
+    return norm_rows(latents, gain, eps)
 
 
 class UncopiedLatentAttention(LatentAttention):

@@ -17,8 +17,7 @@ def norm_and_add_bias(
     residual: torch.Tensor, gain: torch.Tensor, eps: float, bias: torch.Tensor
 ) -> torch.Tensor:
     """Gives the normed stream as it was without the bias."""
-    normed: torch.Tensor = norm_rows(residual, gain, eps, bias)
-    return normed
+    return norm_rows(residual, gain, eps, bias)
 
 
 class EarlyBiasAttention(SelfAttention):

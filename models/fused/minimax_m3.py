@@ -25,19 +25,19 @@ def write_with_index(
     index_keys: torch.Tensor,
     slots: torch.Tensor,
     scales: list[float],
-    dtypes: str,
+    kv_dtype: str,
+    index_dtype: str,
     scale_order: str,
 ) -> None:
     """`projected` is [token, index heads | index key | queries | keys | values], of one head size.
 
-    `norms` and `dtypes`, which a space parts, are of the heads and then of the index. `scales` are of the
-    keys, values and index keys. `transform` is empty, or a `HeadTransform`.
+    `norms` are of the heads and then of the index, and `scales` of the keys, values and index keys.
+    `transform` is empty, or a `HeadTransform`.
     """
     (_, kv_heads, page_size, _), dim = keys.shape, index_keys.shape[3]
-    kv_dtype, index_dtype = map(Dtype, dtypes.split())
     layouts = (
-        PoolLayout(kv_heads, dim, page_size, kv_dtype, ScaleOrder(scale_order)),
-        PoolLayout(1, dim, page_size, index_dtype),
+        PoolLayout(kv_heads, dim, page_size, Dtype(kv_dtype), ScaleOrder(scale_order)),
+        PoolLayout(1, dim, page_size, Dtype(index_dtype)),
     )
     pools = (keys, key_scales), (values, value_scales), (index_keys, None)
     indexed_write.write_with_index(projected, turns, norms, eps, transform, pools, slots, scales, layouts)
@@ -49,7 +49,7 @@ class OneWriteSparseAttention(SparseAttention):
     ) -> SparseQuery:
         pages, slots = attention.destination(self._index)
         keys, values, index_keys, layout = pages.keys, pages.values, pages.index_keys, pages.layout
-        assert index_keys and self._head_norms is not None
+        assert index_keys and layout.index_dtype and self._head_norms is not None
         write_with_index(
             projected,
             turns,
@@ -61,7 +61,8 @@ class OneWriteSparseAttention(SparseAttention):
             index_keys.as_pointers[0],
             slots,
             [keys.scale, values.scale, index_keys.scale],
-            f"{layout.kv_dtype} {layout.index_dtype}",
+            layout.kv_dtype,
+            layout.index_dtype,
             layout.scale_order,
         )
         heads, first = projected.unflatten(1, (-1, self._head_dim)), len(self._index_norms)

@@ -1,10 +1,13 @@
 """`rotate_kernel` for a sparse layer's heads and for its index heads, as the two parts of one grid."""
 
+from collections.abc import Sequence
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fmha_serve.core import overlap
+from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.write_kernel import page_format, warps_for
 from fmha_serve.models.head_transform import mixed_pairs
 from fmha_serve.models.rotate_kernel import programs_for, rotate_and_write_heads
@@ -31,7 +34,17 @@ def _write_with_index(
         )  # fmt: skip
 
 
-def write_with_index(projected, turns, norms, eps, transform, pools, slots, scales, layouts):
+def write_with_index(
+    projected: torch.Tensor,
+    turns: torch.Tensor,
+    norms: Sequence[torch.Tensor],
+    eps: float,
+    transform: Sequence[torch.Tensor],
+    pools: Sequence[tuple[torch.Tensor, torch.Tensor | None]],
+    slots: torch.Tensor,
+    scales: Sequence[float],
+    layouts: tuple[PoolLayout, PoolLayout],
+) -> None:
     layout, num_tokens = layouts[0], len(projected)
     kv_heads = layout.num_kv_heads
     query_heads = len(norms[0]) - kv_heads

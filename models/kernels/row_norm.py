@@ -1,5 +1,6 @@
 """An RMS norm of rows that may lie apart, which can add a vector to them in the same pass."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -24,7 +25,9 @@ def _norm_rows(
     tl.store(out + token * WIDTH + channels, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gains, live)
 
 
-def norm_rows(rows, gain, eps, addend=None):
+def norm_rows(
+    rows: torch.Tensor, gain: torch.Tensor, eps: float, addend: torch.Tensor | None = None
+) -> torch.Tensor:
     """Gives the normed rows as they were before the addition, contiguous."""
     out, block = rows.new_empty(rows.shape), triton.next_power_of_2(rows.shape[1])
     _norm_rows[(len(rows),)](

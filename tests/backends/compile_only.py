@@ -66,9 +66,7 @@ def compile_sparse(sm, kv_dtype):
     layer = LayerSpec(16, 1, 128, kind=LayerKind.SPARSE, sparsity=sparsity)
     case = AttentionCase(layer, Phase.PREFILL, 128, kv_dtype, GpuOnCpu(sm))
     problem = SparseProbe(Route(case, (0,), "msa_prefill"), [(40, 1)])
-    kernel = MsaPrefill().build(case, LIMITS)
-    kernel.plan(problem.batch)
-    problem.run(kernel)
+    MsaPrefill().build(case, LIMITS).load(problem.query, problem.layers[0], problem.new_out(), None)
 
 
 OTHER_KINDS = {"mla": compile_mla, "sparse": compile_sparse}

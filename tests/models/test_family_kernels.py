@@ -3,12 +3,15 @@
 import logging
 import subprocess
 import sys
+import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import GridExecutor
 
 from fmha_serve.backends import msa
 from fmha_serve.backends.family_kernels import FamilyKernels, NativeLoadError
@@ -18,6 +21,7 @@ from fmha_serve.core.device import detect_device
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination, index_pages
+from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.deepseek import DeepSeekV3
 from fmha_serve.models.families.gpt_oss import GptOss
 from fmha_serve.models.families.kimi import Kimi
@@ -32,6 +36,7 @@ from tests.config.checkpoints import write_checkpoint
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import HAS_GPU, PLATFORM, assert_matches, logits_by
 from tests.models import deepseek_models
+from tests.models import test_sharded_logits as sharded
 from tests.models.expert_models import save_gpt_oss, save_m3
 from tests.models.kimi_reference import K3
 from tests.models.published import save
@@ -87,6 +92,32 @@ def test_a_target_matches_the_reference_and_logs_that_its_op_ran(op, any_fits, t
     assert op in ran and op in engine.routes()["modeling_v2"]["ops"]
     # On a CPU, M3's sparse layers are routed to sdpa.
     assert ("did not run" in caplog.text) == ("minimax" in op and not HAS_GPU)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [("gpt-oss", "tp2"), ("gpt-oss", "dep2"), ("v3", "tp2_ep2"), ("m3-nvfp4", "tp2"), ("k3", "tp2_pp2")],
+)
+def test_a_target_on_several_ranks_gives_the_general_paths_logits_on_one(
+    model, layout, tmp_path, monkeypatch
+):
+    if not HAS_GPU:
+        KERNELS.prepare(monkeypatch)
+        lock, launch = threading.Lock(), GridExecutor.__call__
+
+        def launch_alone(*args, **kwargs):
+            with lock:  # the ranks are threads, and the interpreter has one state
+                return launch(*args, **kwargs)
+
+        monkeypatch.setattr(GridExecutor, "__call__", launch_alone)
+    sharded.SAVERS[model](tmp_path)
+
+    def load(ranks):
+        config, weights = sharded.opened(tmp_path, ranks)
+        config = config.model_copy(update={"is_target": ranks.mapping.world_size > 1})
+        return partial(sharded.logits_of, Decoder(config, weights))
+
+    sharded.assert_as_on_one_rank(layout, load, length=3)
 
 
 def test_off_takes_the_general_path_and_says_so(any_fits, tmp_path, caplog):
@@ -176,7 +207,8 @@ def sparse_write(kv_dtype, index_dtype, scale_order, is_transformed):
         pages.index_keys.as_pointers[0],
         torch.tensor([37, NO_SLOT, 16], device=DEVICE),
         [pages.keys.scale, pages.values.scale, pages.index_keys.scale],
-        f"{kv_dtype} {index_dtype}",
+        kv_dtype,
+        index_dtype,
         scale_order,
     )
 
