@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine import harmony
+from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.chat_template import Conversation
 from fmha_serve.engine.generation import Generation
 from fmha_serve.engine.grammar_reply import ReplyLayout, reply_grammar
@@ -16,15 +17,6 @@ from fmha_serve.engine.text import TextCodec
 from fmha_serve.engine.tools import Tool, ToolChoice, tool_use
 
 Prompt = str | Sequence[int]
-
-
-class Validator(Protocol):
-    """The part of an engine that any thread may use."""
-
-    @property
-    def max_seq_len(self) -> int: ...
-
-    def validate(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
 
 
 def is_one_prompt(prompts: Prompt | Sequence[Prompt]) -> bool:
@@ -50,7 +42,7 @@ class ChatGeneration(Generation):
 class Intake:
     """Its methods raise `RequestError`. They can be slow, so a server calls them off its event loop."""
 
-    engine: Validator
+    admission: Admission
     codec: TextCodec | None
 
     def completion(
@@ -130,7 +122,7 @@ class Intake:
             is_answer_shaped=answer_rule is not None,
             is_harmony=codec.chat.is_harmony and bool(reasoning or calls),
         )
-        budget = budget and min(budget, self.engine.max_seq_len)
+        budget = budget and min(budget, self.admission.max_seq_len)
         params = self._constrained(params, reply_grammar(layout, answer_rule, budget, codec.added_tokens))
         return ChatGeneration(token_ids, params, codec.showing_markers, layout)
 
@@ -154,11 +146,14 @@ class Intake:
         keep = params.truncate_prompt_tokens
         if isinstance(prompt, str):
             prompt = self._codec_for("prompt").encode(
-                prompt, add_special_tokens=add_special_tokens, max_seq_len=self.engine.max_seq_len, last=keep
+                prompt,
+                add_special_tokens=add_special_tokens,
+                max_seq_len=self.admission.max_seq_len,
+                last=keep,
             )
         if keep is not None:
             prompt = prompt[-keep:]
-        self.engine.validate(prompt, params)
+        self.admission.validate(prompt, params)
         return list(prompt)
 
     def _codec_for(self, param: str) -> TextCodec:

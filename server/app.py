@@ -30,7 +30,7 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         card = {"id": model_id, "object": "model", "created": started, "owned_by": "fmha-serve"}
-        return {"object": "list", "data": [card | {"max_model_len": intake.engine.max_seq_len}]}
+        return {"object": "list", "data": [card | {"max_model_len": intake.admission.max_seq_len}]}
 
     @app.get("/v1/attention/routes")
     async def attention_routes() -> dict[str, Any]:

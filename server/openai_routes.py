@@ -46,7 +46,7 @@ def generation_routes(settings: Settings, dispatcher: Dispatcher, intake: Intake
             )
         dispatcher.check_room(1)  # A full server should not tokenise first.
         reply = await run_in_threadpool(admit)
-        _check_cost(reply.choices, intake.engine.max_seq_len)
+        _check_cost(reply.choices, intake.admission.max_seq_len)
         return Answer(dispatcher, request, reply, settings.stream_interval)
 
     @router.post("/v1/completions")
