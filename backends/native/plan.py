@@ -92,31 +92,44 @@ def _pass_size(division: Division, entries: int, blocks: int) -> int:
     return entries * ENTRY_FIELDS + segments * SEGMENT_FIELDS
 
 
+class _LastStep(NamedTuple):
+    plan: Plan
+    growth: _Growth
+    division: Division
+    outline: tuple[object, ...]
+    kv_lens: Ints
+
+
 class Planner:
     """Plans step after step. A few requests that decode mostly stay within their last grain and page, and
     then the last plan is changed in place. Planning anew would take a third of a small model's step."""
 
     def __init__(self, window: int | None) -> None:
         self._window = window
-        self._last: tuple[Batch, Plan, Division] | None = None
+        self._last: _LastStep | None = None
+        """None unless its plan can grow."""
 
     def plan(self, batch: Batch, own: Division, shared: Division | None) -> Plan:
         """The plan that it gave before is no longer valid."""
-        plan = self._grown(batch, own) or plan_batch(batch, self._window, own, shared)
-        self._last = batch, plan, own
+        last, outline = self._last, None
+        if last and last.division is own and batch.kv_bounds is None:
+            outline = _outline(batch, own)
+        if last and outline == last.outline:
+            plan = last.plan
+            _grow(plan.packed, last.growth, batch.kv_lens - last.kv_lens)
+        else:
+            plan = plan_batch(batch, self._window, own, shared)
+        self._last = None
+        if plan.growth:
+            self._last = _LastStep(plan, plan.growth, own, outline or _outline(batch, own), batch.kv_lens)
         return plan
 
-    def _grown(self, batch: Batch, own: Division) -> Plan | None:
-        if self._last is None or batch.kv_bounds is not None:
-            return None
-        last, plan, division = self._last
-        if plan.growth is None or division is not own or _outline(last, own) != _outline(batch, own):
-            return None
-        segments_at, requests, is_last = plan.growth
-        growth = (batch.kv_lens - last.kv_lens)[requests]
-        plan.packed[segments_at + _FIRST_POSITION] += growth
-        plan.packed[segments_at + _END_KEY] += growth * is_last
-        return plan
+
+def _grow(packed: Ints, growth: _Growth, new_keys: Ints) -> None:
+    """`new_keys` is by request."""
+    by_segment = new_keys[growth.requests]
+    packed[growth.segments_at + _FIRST_POSITION] += by_segment
+    packed[growth.segments_at + _END_KEY] += by_segment * growth.is_last
 
 
 def _outline(batch: Batch, division: Division) -> tuple[object, ...]:
