@@ -43,9 +43,10 @@ class Selector:
             for name in self._chain.ignored
         ]
         warnings += [
-            f"{route.library} cannot run under a CUDA graph, so graphs are split around its calls, which is slower."
+            f"{route.library} cannot run under a CUDA graph, so graphs are split around its calls, "
+            "which is slower."
             for route in routes
-            if prevents_graphs(route)
+            if splits_graphs(route)
         ]
         return Routes(tuple(routes), (*warnings, *self._profile_warnings(cases)))
 
@@ -60,7 +61,8 @@ class Selector:
                 yield f"The profile does not cover {describe_case(case, layers)}: the default order applies."
 
 
-def prevents_graphs(route: Route) -> bool:
+def splits_graphs(route: Route) -> bool:
+    """Whether even a step with no prompt has to leave its graph for this route."""
     case = route.case
     return (
         case.device.is_gpu

@@ -14,7 +14,7 @@ from fmha_serve.selector.measure import measure
 from fmha_serve.selector.profile import CaseKey, TunedCase
 from fmha_serve.selector.resolve import fixed_library
 from fmha_serve.selector.rules import rule_refusals
-from fmha_serve.selector.selector import prevents_graphs
+from fmha_serve.selector.selector import splits_graphs
 
 MAX_ERROR = 0.005
 """Relative L2. Exact kernels give about 0.003 in BF16, and those that round queries to FP8 ten times that."""
@@ -67,7 +67,7 @@ def _reason_not_to_measure(name: str, case: AttentionCase, chain: Chain) -> str 
         return f"is not timed, since it names the same kernels as {first}"
     if library.rounds_queries(case):
         return "is not exact: it rounds queries to FP8"
-    if prevents_graphs(Route(case, (), name)):
+    if splits_graphs(Route(case, (), name)):
         # `measure` replays a graph of fixed lengths, which shows none of the cost of running eagerly.
         return "cannot run under a CUDA graph, which would slow the whole step"
     return None

@@ -69,7 +69,7 @@ def test_each_phase_goes_to_the_first_library_that_takes_it_and_says_why():
     assert prefill.passed_over == {**wrong_card, XQA: ("serves decode or verify, not prefill",)}
 
 
-def test_a_route_that_rounds_queries_or_prevents_graphs_says_so():
+def test_a_route_that_rounds_queries_or_splits_graphs_says_so():
     routes = set_up(f"{XQA},sdpa", H100, kv_dtype=Dtype.FP8, draft_len=0).routes
     assert [(route.library, route.rounds_queries) for route in routes.routes] == [
         ("sdpa", False),
