@@ -154,10 +154,6 @@ class Mapping:
         return self.rank // self.cp % self.dp
 
     @property
-    def cp_rank(self) -> int:
-        return self.rank % self.cp
-
-    @property
     def is_last_stage(self) -> bool:
         return self.stage == self.pp - 1
 

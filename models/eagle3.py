@@ -137,7 +137,7 @@ class EagleModel:
 
 def _target_ids(config: Eagle3, weights: Weights) -> torch.Tensor:
     assert config.draft_vocab_size
-    offsets = weights.read_integers("d2t", config.draft_vocab_size)
+    offsets = weights.read("d2t", config.draft_vocab_size, dtype=torch.int64)
     ids = offsets + torch.arange(len(offsets), device=offsets.device)
     if ids.min() < 0 or ids.max() >= config.vocab_size:
         raise ConfigError(

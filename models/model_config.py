@@ -153,7 +153,6 @@ class ModelConfig(Section):
     head_dim: PositiveInt
     hidden_act: str = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
-    initializer_range: float = 0.02
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -48,9 +48,6 @@ class Weights(ABC):
         self._fill(by_rows(fused, rows_by_name, *row_shape))
         return fused
 
-    def read_integers(self, name: str, size: int) -> torch.Tensor:
-        return self.read(name, size, dtype=torch.int64)
-
     def read_matrix(self, outputs: Mapping[str, Size], inputs: Size) -> Matrix:
         """The weights of the named projections, one under another. If their formats differ, it is plain."""
         format, *others = self._formats(outputs)

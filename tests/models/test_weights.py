@@ -37,7 +37,7 @@ def test_tensors_arrive_whole_through_many_threads_and_chunks(tmp_path, monkeypa
     with torch.inference_mode():
         fused = weights.read_fused({"b": 3, "a": 301}, 7)
     assert torch.equal(fused.cpu(), torch.cat([tensors["b"], tensors["a"]]).bfloat16())
-    assert weights.read_integers("c", 99).tolist() == list(range(99))
+    assert weights.read("c", 99, dtype=torch.int64).tolist() == list(range(99))
     assert sum(progress) == sum(each.nbytes for each in tensors.values())
 
 
