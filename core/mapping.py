@@ -109,7 +109,8 @@ class Mapping:
             raise ConfigError(
                 f"{given}, but moe_tensor_parallel_size x moe_expert_parallel_size must equal "
                 f"tensor_parallel_size x context_parallel_size, which is {ranks}. "
-                f"Give one of the first two a value that divides {ranks}, and leave the other out."
+                "Change tensor_parallel_size (--tp_size), or give just one of the first two, "
+                "as a divisor of that."
             )
         return cls(tp, pp, cp, attention_dp, ep)
 
