@@ -33,7 +33,9 @@ class Modeling:
     def __str__(self) -> str:
         if self.target:
             return f"modeling_v2 is {self.mode}: the target {self.target.name}, which {self.target.fuses}"
-        why = f". {self.no_target}" if self.no_target else ""
+        why = ""
+        if miss := self.no_target:
+            why = f". {miss}" if miss.is_near_miss else f", since {miss.reasons[0]}"
         return f"modeling_v2 is {self.mode}: the general path{why}"
 
     def to_json(self) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.core.case import Dtype, LatentHeads, LayerKind, LayerSpec
@@ -29,6 +29,13 @@ class LatentModel(TargetFamily):
     qk_nope_head_dim: PositiveInt
     qk_rope_head_dim: PositiveInt
     v_head_dim: PositiveInt
+
+    @model_validator(mode="after")
+    def _heads_are_well_formed(self) -> Self:
+        """MLA has no KV heads and no one head size, so configs may give those any value."""
+        if self.rotary_dim % 2:
+            raise ValueError(f"qk_rope_head_dim ({self.rotary_dim}) is odd, and RoPE turns channels in pairs")
+        return self
 
     @property
     def rotary_dim(self) -> int:
@@ -56,6 +63,12 @@ class LatentModel(TargetFamily):
 
 
 class DeepSeekV2(LatentModel):
+    routings: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("softmax", "greedy"),
+        ("softmax", "group_limited_greedy"),
+    )
+    """The pairs of `scoring_func` and `topk_method` that `_routing` describes."""
+
     first_k_dense_replace: NonNegativeInt = 0
     moe_layer_freq: PositiveInt = 1
     moe_intermediate_size: PositiveInt
@@ -64,7 +77,8 @@ class DeepSeekV2(LatentModel):
     num_experts_per_tok: PositiveInt
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    scoring_func: str = "softmax"
+    topk_method: str = "greedy"
     norm_topk_prob: bool = False
     routed_scaling_factor: PositiveFloat = 1.0
 
@@ -75,6 +89,12 @@ class DeepSeekV2(LatentModel):
         return ExpertsSpec(
             self.n_routed_experts, width, self._routing(), shared_width=width * self.n_shared_experts
         )
+
+    def unserved(self) -> list[str]:
+        features = super().unserved()
+        if (self.scoring_func, self.topk_method) not in self.routings:
+            features.append(f"scoring_func {self.scoring_func!r} with topk_method {self.topk_method!r}")
+        return features
 
     def _routing(self) -> Routing:
         groups = None if self.topk_method == "greedy" else Groups(self.n_group, self.topk_group, ranked_by=1)
@@ -91,7 +111,10 @@ class DeepSeekV3(DeepSeekV2):
         (KERNELS,),
         {LayerKind.MLA: "fused.deepseek:UncopiedLatentAttention"},
     )
+    routings = (("sigmoid", "noaux_tc"),)
 
+    scoring_func: str = "sigmoid"
+    topk_method: str = "noaux_tc"
     norm_topk_prob: bool = True
     rope_interleave: Literal[True] = True
     num_nextn_predict_layers: NonNegativeInt = 0

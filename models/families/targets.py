@@ -70,9 +70,10 @@ class Target:
 class NoTarget(Exception):
     """Nothing is wrong: the general path serves this deployment."""
 
-    def __init__(self, reasons: tuple[str, ...], facts: Mapping[str, str]) -> None:
-        super().__init__(reasons, facts)
-        self.reasons, self.facts = reasons, facts
+    def __init__(self, reasons: tuple[str, ...], facts: Mapping[str, str], is_near_miss: bool = True) -> None:
+        """It is no near miss if the family has no target at all."""
+        super().__init__(reasons, facts, is_near_miss)
+        self.reasons, self.facts, self.is_near_miss = reasons, facts, is_near_miss
 
     def __str__(self) -> str:
         facts = ", ".join(f"{name} {value}" for name, value in self.facts.items())
@@ -100,7 +101,7 @@ class TargetFamily(ModelConfig):
 def route(config: ModelConfig, facts: Facts) -> Target:
     """Raises `NoTarget`. It imports none of the target's code."""
     if not isinstance(config, TargetFamily) or config.target is None:
-        raise NoTarget((f"{config.architecture} has no target",), facts.describe(config))
+        raise NoTarget((f"{config.architecture} has no target",), facts.describe(config), is_near_miss=False)
     target = config.target
     missing = (reason for kernels in target.kernels for reason in kernels.missing_on(facts.device))
     if reasons := dict.fromkeys([*config.misfits(facts), *missing]):

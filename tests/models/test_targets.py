@@ -160,6 +160,7 @@ def test_the_table_shows_the_layout_and_the_decision(check):
     )
     assert "Layout tp4_moetp2_ep2. modeling_v2 is auto: the target gpt_oss_120b" in fitting
     assert "the general path. NoTarget for" in missing and "needs its KV cache in bf16" in missing
+    assert "the general path, since LlamaForCausalLM has no target\n" in check("Llama-3.1-8B").out
 
 
 def test_m3s_published_file_routes_with_no_torch_and_no_kernel(published_configs, tmp_path):
