@@ -21,10 +21,8 @@ def compose_services():
     return yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 
 
-def kubernetes_containers():
-    documents = (
-        each for path in DEPLOY.glob("kubernetes/*") for each in yaml.safe_load_all(path.read_text())
-    )
+def kubernetes_containers(folder="kubernetes"):
+    documents = (each for path in DEPLOY.glob(f"{folder}/*") for each in yaml.safe_load_all(path.read_text()))
     pods = [each["spec"]["template"]["spec"] for each in documents if "template" in each.get("spec", {})]
     return {
         each["name"]: each for pod in pods for each in (*pod.get("initContainers", ()), *pod["containers"])
