@@ -1,7 +1,8 @@
 """Reads a deployment's models, and fits each to its cache."""
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,6 +10,7 @@ from fmha_serve.core.case import Role
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.engine.draft_plan import mtp_layers
 from fmha_serve.engine.drafter import Drafter
 from fmha_serve.engine.model_drafters import DraftTarget, Eagle
 from fmha_serve.engine.ngram import NGram
@@ -22,7 +24,7 @@ from fmha_serve.models.families.llama import Eagle3
 from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.parts import Attention
-from fmha_serve.models.weights import Weights, open_weights
+from fmha_serve.models.weights import Checkpoint, Weights, open_weights
 from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)
@@ -77,7 +79,8 @@ def load_draft_model(deployment: Deployment, target: Model) -> Model | EagleMode
     return calibrate(eagle, layers, after_target)
 
 
-def weights_of(deployment: Deployment, role: Role) -> AbstractContextManager[Weights]:
+@contextmanager
+def weights_of(deployment: Deployment, role: Role) -> Iterator[Weights]:
     """Entering it downloads them, if need be. An MTP layer's are among the target's."""
     settings = deployment.settings
     name, revision, config = settings.model, settings.revision, deployment.model_config
@@ -87,9 +90,22 @@ def weights_of(deployment: Deployment, role: Role) -> AbstractContextManager[Wei
         config = deployment.draft_config
     dtype, device = TORCH_DTYPES[deployment.dtype], torch.device(deployment.device.torch_name)
     is_dummy = settings.load_format == "dummy"
-    return open_weights(
+    with open_weights(
         name, revision, config.quantization, dtype, device, is_dummy=is_dummy, ranks=deployment.ranks
-    )
+    ) as weights:
+        _require_mtp_layer(deployment, weights)
+        yield weights
+
+
+def _require_mtp_layer(deployment: Deployment, weights: Weights) -> None:
+    """A converted checkpoint may drop it and keep its config.json. Say so before the target is read."""
+    config = deployment.model_config
+    name = f"model.layers.{config.num_hidden_layers}.enorm.weight"
+    if mtp_layers(deployment.settings, config) and isinstance(weights, Checkpoint) and name not in weights:
+        raise ConfigError(
+            f"speculative_config asks for MTP, but the weights in {weights.folder} have no MTP layer "
+            f"({name} is missing). Choose another decoding_type, or remove speculative_config."
+        )
 
 
 def cached_layers(deployment: Deployment, role: Role) -> list[CachedLayer]:

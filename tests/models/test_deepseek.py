@@ -16,11 +16,15 @@ from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.linear import Norm
 from tests.engine.drafting import DRAFT_LEN, watch_drafts
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
-from tests.engine.oracle import BF16_ERROR, EXACT_ERROR, HAS_GPU, PLATFORM, assert_serves_like, logits_by
+from tests.engine.oracle import EXACT_ERROR, HAS_GPU, PLATFORM, assert_serves_like, logits_by
 from tests.models.deepseek_models import V2, V2_LITE, V3, Mtp, build, publish
+from tests.models.published import save
 
 MTP = {"decoding_type": "MTP", "max_draft_len": DRAFT_LEN}
 FP8_ACTIVATIONS_ERROR, FP8_CACHE_ERROR = 0.1, 0.05
+# About three times what BF16 costs these models. A routing that is only partly wrong costs 0.08.
+BF16_ERROR = 0.02 if HAS_GPU else None
+FLAT_BF16_ERROR = 0.005 if HAS_GPU else None  # where the head has been shrunk
 
 
 @pytest.mark.parametrize("keys", [V2_LITE, V2, V3], ids=["V2-Lite", "V2", "V3"])
@@ -28,7 +32,7 @@ def test_logits(tmp_path, monkeypatch, keys):
     if keys is V2:  # prefixes are then expanded in several chunks
         monkeypatch.setattr(expanding, "EXPANDED_BYTES", 0)
     model = build(keys)
-    assert_serves_like(logits_by(model), publish(model, keys, tmp_path))
+    assert_serves_like(logits_by(model), publish(model, keys, tmp_path), rounded_error=BF16_ERROR)
 
 
 def test_block_fp8_weights_with_mtp(tmp_path):
@@ -59,7 +63,9 @@ def test_mtp_drafts_as_its_plain_statement_does_and_changes_no_output(tmp_path):
     mtp = Mtp(model, V3)
     mtp.eh_proj.diagonal().fill_(2)
     publish(model, V3, tmp_path, more=mtp.tensors())
-    engine = assert_serves_like(logits_by(model), tmp_path, speculative_config=MTP)
+    engine = assert_serves_like(
+        logits_by(model), tmp_path, rounded_error=FLAT_BF16_ERROR, speculative_config=MTP
+    )
     assert 0 < engine.stats.num_accepted_tokens < engine.stats.num_drafted_tokens
 
     drafter, all_logits = engine._runner._drafter._model, []
@@ -71,14 +77,18 @@ def test_mtp_drafts_as_its_plain_statement_does_and_changes_no_output(tmp_path):
     logits = torch.cat(all_logits).float().cpu()
     errors = (logits - torch.cat([mtp.draft_logits(*each) for each in seen])).abs().amax(1)
     assert [token for _, draft in seen for token in draft] == logits.argmax(1).tolist()
-    assert errors.quantile(0.75) < BF16_ERROR if HAS_GPU else errors.max() < EXACT_ERROR
-    if not HAS_GPU:  # in BF16, a near tie may go either way
+    if HAS_GPU:  # in BF16, a near tie may go either way
+        assert errors.quantile(0.75) < BF16_ERROR
+    else:
+        assert errors.max() < EXACT_ERROR
         assert result.tokens == generate(start_engine(tmp_path), prompts, greedy(12))[0].tokens
 
 
-def test_mtp_is_refused_where_the_checkpoint_has_no_such_layer(tmp_path):
-    with pytest.raises(ConfigError, match="has no MTP layer"):
-        start_engine(publish(build(V2_LITE), V2_LITE, tmp_path), speculative_config=MTP, **PLATFORM)
+@pytest.mark.parametrize("keys", [V2_LITE, V3], ids=["by its config", "though its config declares one"])
+def test_mtp_is_refused_where_the_checkpoint_has_no_such_layer(tmp_path, keys):
+    save(tmp_path, keys, {"model.norm.weight": torch.ones(1)})  # the target's own faults would come later
+    with pytest.raises(ConfigError, match=r"no MTP layer.*Choose another decoding_type"):
+        start_engine(tmp_path, speculative_config=MTP, **PLATFORM)
 
 
 @pytest.mark.parametrize(("name", "scale"), [("DeepSeek-R1", 0.135234), ("DeepSeek-V2-Lite-Chat", 0.114721)])
@@ -86,6 +96,26 @@ def test_the_published_models_are_served_with_yarns_softmax_scale(published_conf
     config = read_model_config(str(published_configs / "models" / name))
     assert not config.unserved()
     assert config.layers()[0].softmax_scale == pytest.approx(scale, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("DeepSeek-V2-Lite-Chat", "scoring_func", "sigmoid"),
+        ("DeepSeek-V2-Lite-Chat", "topk_method", "noaux_tc"),
+        ("DeepSeek-R1", "scoring_func", "softmax"),
+        ("DeepSeek-R1", "topk_method", "greedy"),
+    ],
+)
+def test_a_routing_of_the_other_generation_is_refused(published_configs, name, key, value):
+    [feature] = read_model_config(str(published_configs / "models" / name), overrides={key: value}).unserved()
+    assert f"{key} {value!r}" in feature
+
+
+def test_the_sizes_of_grouped_query_attention_do_not_limit_latent_heads(published_configs):
+    """48 heads are no multiple of the config's KV heads, and 7168 // 48 is odd."""
+    folder = published_configs / "models" / "DeepSeek-R1"
+    assert read_model_config(str(folder), overrides={"num_attention_heads": 48}).layers()[0].num_heads == 48
 
 
 @pytest.mark.parametrize(
