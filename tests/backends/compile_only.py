@@ -10,6 +10,7 @@ import types
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.experimental.gluon.language._semantic import GluonSemantic
 from triton.runtime.jit import JITFunction
 
 from fmha_serve.backends import probe
@@ -51,6 +52,23 @@ def compile_without_running(sm, on_compiled):
     torch.cuda.get_device_properties = lambda: types.SimpleNamespace(multi_processor_count=132)
     Pass._fit_to = lambda self, compiled: None
     probe.write_kv = write_kv_fused
+    GluonSemantic.reduction = _over_adjacent_lanes(GluonSemantic.reduction)
+
+
+def _over_adjacent_lanes(reduction):
+    """Triton 3.6 assumes that adjacent bits of a lane's number step along the reduced axis.
+
+    Given a layout with a gap among them, as a reshape can make, it silently reduces other lanes.
+    """
+
+    def checked(self, inputs, axis, *arguments):
+        tile = inputs[0].type
+        lanes = self.to_linear_layout(tile.layout, list(tile.shape)).value.lane_bases
+        steps = "".join("1" if any(step if axis is None else [step[axis]]) else "0" for step in lanes)
+        assert "0" not in steps.strip("0"), f"the lanes of a reduction are not adjacent: {lanes}"
+        return reduction(self, inputs, axis, *arguments)
+
+    return checked
 
 
 def compile_mla(sm, kv_dtype):
