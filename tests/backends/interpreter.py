@@ -15,6 +15,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.experimental import gluon
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from tests.backends import ptx
@@ -266,6 +267,12 @@ def install():
             np.full(block_type.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype
         )
 
+    to_tensor = TritonSemantic.to_tensor
+
+    def unwrapped_to_tensor(self, value, *args, **kwargs):
+        """Here a constant minus a tensor is a constant that holds a tensor, which Triton 3.7 refuses."""
+        return to_tensor(self, value.value if isinstance(value, tl.constexpr) else value, *args, **kwargs)
+
     rewrite, parsing = interpreter.FunctionRewriter.rewrite_ast, threading.Lock()
 
     def rewrite_in_turn(self):
@@ -273,6 +280,7 @@ def install():
         with parsing:
             return rewrite(self)
 
+    TritonSemantic.to_tensor = unwrapped_to_tensor
     interpreter.FunctionRewriter.rewrite_ast = rewrite_in_turn
     interpreter.InterpreterBuilder.create_splat = splat_keeping_dtype
     interpreter.GridExecutor.__call__ = launch_once_patched
