@@ -64,6 +64,13 @@ def test_what_the_listed_libraries_cannot_serve_stops_the_setup(deployment, reas
     assert [reason in fault for fault in error.value.faults] == [True] * num_faults
 
 
+@pytest.mark.parametrize("page_size", [64, 128])
+def test_on_sm107_trtllm_gen_says_that_no_page_size_lets_it_decode(page_size):
+    with pytest.raises(SetupError, match="has no page size for MLA in decode on SM107") as error:
+        manager(TRTLLM_GEN, 107, page_size=page_size)
+    assert "tokens_per_block=64" not in str(error.value)
+
+
 def test_the_start_up_runs_trtllm_gen_at_every_batch_size(monkeypatch):
     calls = latent_doubles.install_trtllm_gen(monkeypatch)
     RoutedAttention(manager(TRTLLM_GEN, 100, 2, FP8), LIMITS).self_test()

@@ -13,7 +13,7 @@ from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.models.families.kimi import TOPOLOGY_VARIABLE
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.model_config import WeightFormat
-from tests.engine.driving import generate, greedy, random_prompts, start_engine
+from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import PLATFORM, assert_matches, assert_serves_like, logits_by
 from tests.models.kimi_reference import K3
 from tests.models.published import quantized, randomise, save, unfused
@@ -123,6 +123,22 @@ def test_k3_serves_more_requests_than_it_has_states_with_an_fp8_cache(k3):
     engine = start_engine(folder, {"dtype": "fp8"}, **keys)
     prompts = random_prompts(1, 50, 2, 17, 3, 33)
     assert_matches(reference, prompts, generate(engine, prompts, greedy(8, logprobs=20)), rounded_error=0.06)
+
+
+def test_an_aborted_request_leaves_nothing_in_the_state_that_the_next_one_gets(k3):
+    reference, folder = k3
+    engine = start_engine(folder, **PLATFORM, max_batch_size=1, max_num_tokens=16)
+    aborted, prompt = random_prompts(24, 2)  # the second's convolution reaches back before its first token
+    results = []
+    for steps in (0, 1, 4):  # before its prompt, within it, and with a decode in flight
+        engine.add(0, aborted, greedy(20), "")
+        engine.add(1, prompt, greedy(8, logprobs=20), "")
+        for _ in range(steps):
+            engine.step()
+        engine.abort(0)
+        results.append(drain(engine)[1])
+    assert_matches(reference, [prompt], results[:1])
+    assert results[0].logprobs == results[1].logprobs == results[2].logprobs
 
 
 @pytest.mark.parametrize(
