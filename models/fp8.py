@@ -14,7 +14,7 @@ from fmha_serve.models.matrix import Matrix
 
 
 class Fp8Linear(Linear):
-    """In plain torch. `fp8_kernels.GpuFp8Linear` computes the same."""
+    """In plain torch. `kernels.fp8_kernels.GpuFp8Linear` computes the same."""
 
     def __init__(self, weight: torch.Tensor, scales: Scales, bias: torch.Tensor | None) -> None:
         self.weight = weight
@@ -39,6 +39,6 @@ def fp8_linear(matrix: Matrix, bias: torch.Tensor | None, dtype: torch.dtype) ->
         return plain_linear(matrix.decode(dtype), bias)
     if not weight.is_cuda:
         return Fp8Linear(weight, scales, bias)
-    from fmha_serve.models.fp8_kernels import GpuFp8Linear  # a CPU install has no Triton
+    from fmha_serve.models.kernels.fp8_kernels import GpuFp8Linear  # a CPU install has no Triton
 
     return GpuFp8Linear(weight, scales, bias)

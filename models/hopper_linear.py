@@ -3,9 +3,9 @@
 import torch
 
 from fmha_serve.models.feed_forward_spec import SWIGLU, Activation
-from fmha_serve.models.gated_product import MIN_TOKENS, gated_product
+from fmha_serve.models.kernels.gated_product import MIN_TOKENS, gated_product
+from fmha_serve.models.kernels.thin_products import most_tokens, thin_product
 from fmha_serve.models.linear import Norm, PlainLinear
-from fmha_serve.models.thin_products import most_tokens, thin_product
 
 
 class HopperLinear(PlainLinear):

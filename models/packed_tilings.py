@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 from triton.language.target_info import cuda_capability_geq
 
-from fmha_serve.models.gated_product import num_sms
+from fmha_serve.models.kernels.gated_product import num_sms
 from fmha_serve.models.packing import TILE_ROWS, UNIT, Coding
 
 MOST_WARPS = 16

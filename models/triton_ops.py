@@ -11,7 +11,7 @@ import triton.language as tl
 from fmha_serve.core import overlap
 from fmha_serve.models.feed_forward_spec import Activation
 from fmha_serve.models.kernels.activation import activated, as_constant
-from fmha_serve.models.rotate_kernel import rotate_and_write as rotate_and_write
+from fmha_serve.models.kernels.rotate_kernel import rotate_and_write as rotate_and_write
 
 _CHANNELS_PER_PROGRAM = 2048
 

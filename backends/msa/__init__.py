@@ -37,7 +37,7 @@ class _SparseLibrary(FmhaLibrary):
 
 class SparseSdpa(_SparseLibrary, Sdpa):
     def build(self, case: AttentionCase, limits: BatchLimits) -> Kernel:
-        from fmha_serve.backends.sdpa.sparse import SparseSdpaKernel
+        from fmha_serve.backends.msa.sdpa import SparseSdpaKernel
 
         return SparseSdpaKernel(case)
 

@@ -10,7 +10,7 @@ from fmha_serve.core import overlap
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.write_kernel import page_format, warps_for
 from fmha_serve.models.head_transform import mixed_pairs
-from fmha_serve.models.rotate_kernel import programs_for, rotate_and_write_heads
+from fmha_serve.models.kernels.rotate_kernel import programs_for, rotate_and_write_heads
 
 
 @gluon.jit(do_not_specialize=["first_of_index"])

@@ -29,7 +29,7 @@ from fmha_serve.models.families.minimax_m3 import MiniMaxM3
 from fmha_serve.models.fused import deepseek, gpt_oss, kimi_k3, minimax_m3
 from fmha_serve.models.head_transform import HeadTransform
 from fmha_serve.models.kernels import residual_mix
-from fmha_serve.models.rotate_kernel import rotate_and_write
+from fmha_serve.models.kernels.rotate_kernel import rotate_and_write
 from tests.backends.sparse_layer import SparseLayer
 from tests.backends.test_sparse import KERNELS, SMALL
 from tests.config.checkpoints import write_checkpoint

@@ -15,8 +15,8 @@ from fmha_serve.models import fp8
 from fmha_serve.models.calibration import calibrate
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.models.fp8_kernels import GpuFp8Linear
 from fmha_serve.models.fp8_scales import FP8, Scales
+from fmha_serve.models.kernels.fp8_kernels import GpuFp8Linear
 from fmha_serve.models.linear import Norm
 from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.weights import open_weights

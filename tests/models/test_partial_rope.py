@@ -10,7 +10,8 @@ from fmha_serve.core.device import detect_device
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination, index_pages
-from fmha_serve.models import rotate_kernel, torch_ops
+from fmha_serve.models import torch_ops
+from fmha_serve.models.kernels import rotate_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 512 if DEVICE == "cuda" else 2
