@@ -165,7 +165,7 @@ def test_a_wrong_model_name_is_one_clear_message():
 
 def test_an_unsupported_architecture_is_one_clear_message(tmp_path):
     message = refusal(write_config(tmp_path, architectures=["BertForMaskedLM"], model_type="bert"))
-    assert "BertForMaskedLM" in message and "LlamaForCausalLM" in message
+    assert "BertForMaskedLM" in message and "its attention is not causal" in message
 
 
 def test_a_layout_that_does_not_fit_is_one_clear_message(tmp_path):
