@@ -5,7 +5,6 @@ More tokens join their experts' queues first, so that each expert's weights are 
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -55,7 +54,8 @@ class GpuExperts:
         held = held or every
         routing, groups = router.routing, router.routing.groups or Groups(1, 1)
         weighing = routing.scores == "softmax", routing.renormalises, float(routing.scale)
-        self._rule = Rule(len(every), routing.top_k, *weighing, *astuple(groups), len(held))
+        grouping = groups.count, groups.kept, groups.ranked_by
+        self._rule = Rule(len(every), routing.top_k, *weighing, *grouping, len(held))
         # Not compiled in, so that the ranks share their kernels.
         self._first_held = (
             None if held == every else router.weight.new_tensor([held.start], dtype=torch.int32)
