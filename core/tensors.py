@@ -23,3 +23,8 @@ def upload(values: NDArray[Any], buffer: torch.Tensor) -> torch.Tensor:
         # torch reuses a pinned block only once the copy from it has ended.
         source = source.pin_memory()
     return buffer[: values.size].view(values.shape).copy_(source, non_blocking=True)
+
+
+def on_device(values: NDArray[Any], device: str) -> torch.Tensor:
+    """A new tensor, filled without waiting. A graph cannot read it."""
+    return upload(values, torch.empty(values.size, dtype=torch.from_numpy(values).dtype, device=device))

@@ -13,10 +13,10 @@ from fmha_serve.backends.latent.primitives import (
     Expanded,
     Ragged,
     clear,
-    on_device,
     write_statistics,
 )
 from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.tensors import on_device
 
 
 class Operands(NamedTuple):

@@ -14,11 +14,11 @@ from fmha_serve.backends.latent.primitives import (
     AbsorbedAttention,
     AbsorbedQuery,
     Ragged,
-    on_device,
     write_statistics,
 )
 from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits, starts_of
 from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.tensors import on_device
 from fmha_serve.kvcache.pools import LayerPages
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from fmha_serve.backends.latent.chunks import chunks_of
-from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, on_device, write_statistics
+from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, write_statistics
 from fmha_serve.backends.latent.query import LatentQuery
 from fmha_serve.backends.library import Kernel
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase
-from fmha_serve.core.tensors import TORCH_DTYPES
+from fmha_serve.core.tensors import TORCH_DTYPES, on_device
 from fmha_serve.kvcache.pools import LayerPages
 
 EXPANDED_BYTES = 1 << 30

@@ -11,13 +11,14 @@ import triton.language as tl
 
 from fmha_serve.backends.latent.library import expanded_sizes
 from fmha_serve.backends.latent.native_tiling import dense_tiling
-from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, Ragged, on_device
+from fmha_serve.backends.latent.primitives import DenseAttention, Expanded, Ragged
 from fmha_serve.backends.native.kernels.steps import Geometry, Strided
 from fmha_serve.backends.native.launcher import KERNELS
 from fmha_serve.backends.native.launches import Parts, Pass, divide, for_cache
 from fmha_serve.backends.native.plan import max_parts, plan_batch
 from fmha_serve.core.batch import Batch, BatchLimits, starts_of
 from fmha_serve.core.case import AttentionCase, Phase
+from fmha_serve.core.tensors import on_device
 
 WHOLE_REQUEST = 1 << 30
 """The page size at which each request is one page."""

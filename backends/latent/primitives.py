@@ -6,20 +6,13 @@ receives (m, l) with l * exp(m) = the sum of exp(logit). A token that sees no ke
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from numpy.typing import NDArray
 
 from fmha_serve.core.batch import Batch, Ints
-from fmha_serve.core.tensors import upload
 from fmha_serve.kvcache.codecs import encode_float
 from fmha_serve.kvcache.pools import LayerPages
-
-
-def on_device(values: NDArray[Any], device: str) -> torch.Tensor:
-    """A new tensor, filled without waiting. A graph cannot read it."""
-    return upload(values, torch.empty(values.size, dtype=torch.from_numpy(values).dtype, device=device))
 
 
 def visible_keys(batch: Batch) -> Ints:

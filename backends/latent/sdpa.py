@@ -14,13 +14,13 @@ from fmha_serve.backends.latent.primitives import (
     Expanded,
     Ragged,
     clear,
-    on_device,
     visible_keys,
     write_statistics,
 )
 from fmha_serve.backends.sdpa.kernel import BACKENDS, MAX_SCORES
 from fmha_serve.core.batch import Batch, Ints, starts_of
 from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.tensors import on_device
 from fmha_serve.kvcache.pools import LayerPages
 
 

@@ -10,6 +10,7 @@ from fmha_serve.backends.msa.selection import select_blocks
 from fmha_serve.backends.sdpa.kernel import BACKENDS, MAX_SCORES
 from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import AttentionCase
+from fmha_serve.core.tensors import on_device
 from fmha_serve.kvcache.pools import LayerPages
 from fmha_serve.kvcache.write import index_pages
 
@@ -21,7 +22,7 @@ class SparseSdpaKernel(Kernel):
 
     def plan(self, batch: Batch) -> None:
         self._batch = batch
-        page_ids = torch.tensor(batch.page_ids, dtype=torch.int64, device=self._device)
+        page_ids = on_device(batch.page_ids.astype("int64"), self._device)
         self._page_ids = page_ids.split(batch.page_counts.tolist())
 
     def run(

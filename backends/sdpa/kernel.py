@@ -11,7 +11,7 @@ from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.statistics import finish_softmax
 from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import AttentionCase
-from fmha_serve.core.tensors import TORCH_DTYPES, upload
+from fmha_serve.core.tensors import TORCH_DTYPES, on_device
 from fmha_serve.kvcache.pools import LayerPages
 
 MAX_SCORES = 1 << 26
@@ -34,8 +34,8 @@ class SdpaKernel(Kernel):
 
     def plan(self, batch: Batch) -> None:
         self._batch = batch
-        page_ids = torch.empty(len(batch.page_ids), dtype=torch.int64, device=self._device)
-        self._page_ids = upload(batch.page_ids, page_ids).split(batch.page_counts.tolist())
+        page_ids = on_device(batch.page_ids.astype("int64"), self._device)
+        self._page_ids = page_ids.split(batch.page_counts.tolist())
 
     def run(
         self,
