@@ -42,9 +42,9 @@ class QualityMeter:
     def measure(self, deployment: Deployment) -> Quality:
         kernels = open_kernels(deployment)
         with kernels.in_use() if kernels else nullcontext():
+            model = load_model(deployment)  # first, since it refuses a layout of several ranks
             attention = RoutedAttention(deployment.cache, deployment.limits)
             attention.self_test()
-            model = load_model(deployment)
             return self._compare(model, torch.cat(list(self._hidden_states(model, attention, deployment))))
 
     def _compare(self, model: Model, hidden: torch.Tensor) -> Quality:

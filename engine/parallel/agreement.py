@@ -10,6 +10,7 @@ from fmha_serve import __version__
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.core.routes import format_layers
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.models.layer_weights import mean_layer_weights
 from fmha_serve.selector.chain import VARIABLE
 
 LOCAL_KEYS = {
@@ -49,6 +50,7 @@ def _facts(deployment: Deployment) -> dict[str, str]:
     settings = deployment.settings.model_dump(mode="json", exclude=LOCAL_KEYS)
     if settings["speculative_config"]:
         del settings["speculative_config"]["speculative_model"]
+    quantization = deployment.model_config.quantization
     facts = {
         "fmha-serve": __version__,
         "torch": torch.__version__,
@@ -61,6 +63,8 @@ def _facts(deployment: Deployment) -> dict[str, str]:
         "vocabulary": deployment.model_config.vocab_size,
         "end-of-sequence tokens": sorted(deployment.model_config.eos_token_ids),
         "model target": deployment.modeling.to_json(),
+        "weight formats": (sorted(map(str, quantization.formats)), quantization.block),
+        "weights of a layer": mean_layer_weights(deployment.model_config),
         "limits": deployment.limits,
     }
     for route in deployment.routes.routes:

@@ -8,6 +8,7 @@ import time
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore  # where their types are
 
 from fmha_serve.engine.parallel.torchrun import Place, torchrun_place
 
@@ -32,18 +33,18 @@ def join_ranks(place: Place) -> None:
     if torchrun_place():
         store = _torchrun_store("ranks")
     else:
-        store = dist.FileStore(os.path.join(tempfile.gettempdir(), "rendezvous"), place.world_size)
+        store = FileStore(os.path.join(tempfile.gettempdir(), "rendezvous"), place.world_size)
     dist.init_process_group(
         "gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=FOREVER
     )
 
 
-def _torchrun_store(purpose: str) -> dist.Store:
+def _torchrun_store(purpose: str) -> Store:
     host, port, attempt = (
         os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
     )
-    store = dist.TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=ARRIVAL_S))
-    return dist.PrefixStore(f"fmha-serve/{attempt}/{purpose}", store)
+    store = TCPStore(host, int(port), is_master=False, timeout=timedelta(seconds=ARRIVAL_S))
+    return PrefixStore(f"fmha-serve/{attempt}/{purpose}", store)
 
 
 class OtherKeepers:
@@ -91,15 +92,16 @@ class OtherKeepers:
             if self._verdict is None and self._proposal is None:
                 self._verdict = self._store_is_lost
 
-    def _listen(self, store: dist.Store) -> str:
+    def _listen(self, store: Store) -> str:
         """Returns a proposal as soon as there is one, or is a verdict."""
         rank, watched = self._place.rank, (self._place.rank + 1) % self._place.world_size
         beats, silence_s = 0, 0.0  # counted in beats, so that a pause of this process is not held against it
-        while not self._is_proposed.wait(BEAT_S) and not store.check(["verdict"]):
+        while not self._is_proposed.is_set() and not store.check(["verdict"]):
             store.add(f"beats/{rank}", 1)
             before, beats = beats, store.add(f"beats/{watched}", 0)
             self._reached_at = time.monotonic()
             silence_s = silence_s + BEAT_S if beats == before else 0
             if silence_s >= (limit := SILENCE_S if beats else ARRIVAL_S):
                 return f"Rank {watched} has been silent for {limit} s: its machine or its network has failed."
+            self._is_proposed.wait(BEAT_S)
         return self._proposal or ""
