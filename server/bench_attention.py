@@ -1,7 +1,6 @@
 """`fmha-serve bench attention`: every library and the selected route, side by side, on any shape."""
 
 import argparse
-import json
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from fmha_serve.selector.costs import cache_bytes, flops
 from fmha_serve.selector.defaults import first_name
 from fmha_serve.selector.node import detect_card
 from fmha_serve.selector.selector import Selector
-from fmha_serve.server.bench_files import check_file, check_plot_file
+from fmha_serve.server.bench_files import check_json_writable, check_plot_file, write_json
 
 Row = dict[str, Any]
 
@@ -48,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     suites = [suite for suite in SUITES if suite.layer.kind is args.layer]
     cells, selector = _cells(args, suites), Selector.from_environment()
-    if args.json:
-        check_file("--json", args.json)
+    check_json_writable(args.json)
     if args.plot:
         check_plot_file(args.plot)
     device, rows = detect_device(), []
@@ -59,13 +57,12 @@ def run(args: argparse.Namespace) -> None:
             rows.append(_measure_row(cell, kv_dtype, device, selector, args.library or list(libraries())))
             print(_format_row(rows[-1]), flush=True)
     if args.json or args.plot:
-        report = json.dumps(_report(device, rows), indent=1)
-        if args.json:
-            args.json.write_text(report)
+        report = _report(device, rows)
+        write_json(report, args.json)
         if args.plot:
             from fmha_serve.server.plot import draw
 
-            draw(json.loads(report), args.plot)
+            draw(report, args.plot)
 
 
 def _report(device: Device, rows: list[Row]) -> Row:

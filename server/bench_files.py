@@ -8,15 +8,11 @@ from typing import Any
 from fmha_serve.core.errors import ConfigError
 
 
-def check_file(flag: str, path: Path) -> None:
-    if not path.parent.is_dir():
-        raise ConfigError(f"{flag}: the folder {path.parent} does not exist.")
-    if path.is_dir():
-        raise ConfigError(f"{flag}: {path} is a folder. Name a file.")
-
-
 def check_plot_file(path: Path) -> None:
-    check_file("--plot", path)
+    if not path.parent.is_dir():
+        raise ConfigError(f"--plot: the folder {path.parent} does not exist.")
+    if path.is_dir():
+        raise ConfigError(f"--plot: {path} is a folder. Name a file.")
     try:
         from fmha_serve.server.plot import FILE_TYPES
     except ImportError as error:

@@ -16,7 +16,7 @@ from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.engine.deployment import Deployment, plan_deployment
 from fmha_serve.engine.text import load_codec
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.server.bench_files import write_json
+from fmha_serve.server.bench_files import check_json_writable, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         "predicted_tokens": sum(len(each) - 1 for each in windows),
         "results": [],
     }
-    write_json(report, args.json)  # a bad path should not cost a whole run
+    check_json_writable(args.json)
     from fmha_serve.engine.quality import QualityMeter
 
     meter = QualityMeter(windows)

@@ -97,7 +97,7 @@ def test_it_reports_time_bandwidth_and_error_for_the_selected_route(tmp_path, ca
     ("words", "cause"),
     [
         (["16x"], "not a cell"),
-        (["1x8", "--json", "."], "is a folder"),
+        (["1x8", "--json", "."], "Cannot write --json"),
         (["0x8k"], "no new token"),
         (["1x3:q4"], "too few keys"),
         (["1x8,1x0+4"], "mixes phases"),
