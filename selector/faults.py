@@ -48,7 +48,8 @@ def describe_faults(
         lines += [f"  {name}: {'; '.join(reasons)}" for name, reasons in fault.reasons.items()]
         if any(remedy.applied_to(fault.case) == other.case for other in hopeless):
             lines.append(
-                f"No value of {VARIABLE} helps: no library serves this {fault.case.layer.kind} layer."
+                f"No value of {VARIABLE} helps: no library serves this {fault.case.layer.kind} layer with "
+                "these settings. Where another setting would help, the reasons above give it in brackets."
             )
         else:
             lines += [f"Fix: {command}" for command in remedy.commands(chain)]
