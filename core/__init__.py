@@ -1,1 +1,1 @@
-"""The nouns that every other folder shares. Nothing here imports torch when it loads."""
+"""The nouns that every other folder shares. Only `tensors` and `collectives` import torch when they load."""
