@@ -15,7 +15,7 @@ from fmha_serve.core.device import detect_device
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.models import decoder, linear, torch_ops, triton_ops
+from fmha_serve.models import linear, self_attention, torch_ops, triton_ops
 from fmha_serve.models.activation import activate
 from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, Situ
 from fmha_serve.models.head_transform import HeadTransform
@@ -99,7 +99,7 @@ def test_activate(dtype, width, activation):
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, every engine test runs the decoder on these kernels")
 @pytest.mark.parametrize("variant", ["llama", "qwen3-yarn"])
 def test_the_decoder_gives_the_same_tokens_on_these_kernels(variant, tmp_path, monkeypatch):
-    for module in (decoder, linear):
+    for module in (linear, self_attention):
         monkeypatch.setattr(module, "ops_for", lambda device: triton_ops)
     model, prompts = save_tiny_model(variant, tmp_path), random_prompts(7, 3)
     results = generate(start_engine(tmp_path, max_num_tokens=6), prompts, greedy(3))
