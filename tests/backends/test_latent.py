@@ -230,6 +230,21 @@ def test_each_token_sees_up_to_its_own_bound_and_may_see_nothing(layer):
 
 
 @pytest.mark.gpu
+@cases([(16, SIZES[0], FP8, 64, 1), (128, SIZES[0], FP8, 64, 1), (16, SIZES[0], FP8, 128, 0)], [])
+def test_pages_past_two_to_the_32_values(layer):
+    """A model with few MLA layers gives each a pool of that size."""
+    filled = layer.pages.keys.data
+    first = -(-(2**32) // filled[0].numel())
+    layouts, scales = {0: layer.pages.layout}, {0: (FP8_SCALE, 1.0)}
+    layer.pages = allocate_pools(layouts, first + len(filled), layer.case.device, scales)[0]
+    layer.pages.keys.data[first:] = filled
+    batch = layer.batch([(long(3000), layer.case.query_len), (70, layer.case.query_len)])
+    layer.step(replace(batch, page_ids=batch.page_ids + first))
+    del layer.pages
+    torch.cuda.empty_cache()  # other test processes may share the card
+
+
+@pytest.mark.gpu
 @cases([row for row in EVERY_GENERATION if row[4] != 4], [], where=lambda library: library.capturable)
 @pytest.mark.parametrize("is_bounded", [False, True], ids=["causal", "bounded"])
 def test_a_graph_replays_bitwise_after_queries_tables_and_lengths_change(layer, is_bounded):
