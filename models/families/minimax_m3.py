@@ -53,7 +53,7 @@ class SparseAttention(Section):
 class MiniMaxM3(TargetFamily):
     target = Target(
         "minimax_m3",
-        "caches a sparse layer's keys, values and index keys in one launch",
+        "caches a small step's keys, values and index keys in one launch",
         (msa.KERNELS, KERNELS),
         {LayerKind.SPARSE: "fused.minimax_m3:OneWriteSparseAttention"},
     )

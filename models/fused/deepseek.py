@@ -3,9 +3,13 @@
 import torch
 
 from fmha_serve.models.families.deepseek import KERNELS
+from fmha_serve.models.fp8 import Fp8Linear
 from fmha_serve.models.kernels.row_norm import norm_rows
 from fmha_serve.models.latent_attention import LatentAttention
 from fmha_serve.models.linear import Linear, Norm
+
+LEAST_FP8_TOKENS = 64
+"""An FP8 product norms while it rounds its inputs. On an H100, the copy cost more than that from here on."""
 
 
 @KERNELS.op(fake=lambda latents, *_: latents.new_empty(latents.shape))
@@ -16,6 +20,6 @@ def norm_query_latents(latents: torch.Tensor, gain: torch.Tensor, eps: float) ->
 
 class UncopiedLatentAttention(LatentAttention):
     def _expand_queries(self, latents: torch.Tensor, up: Linear, norm: Norm) -> torch.Tensor:
-        if len(latents) <= 1:  # there is nothing to copy, and the product may take the norm in for free
+        if len(latents) < (LEAST_FP8_TOKENS if isinstance(up, Fp8Linear) else 2):  # one row needs no copy
             return super()._expand_queries(latents, up, norm)
         return up(norm_query_latents(latents, *norm))

@@ -10,6 +10,9 @@ from fmha_serve.models.kernels import indexed_write
 from fmha_serve.models.parts import Attention
 from fmha_serve.models.sparse_attention import SparseAttention
 
+MOST_TOKENS = 64
+"""With many more, a launch costs nothing, and two kernels were the faster on an H100."""
+
 
 @KERNELS.op(mutates=("projected", "keys", "key_scales", "values", "value_scales", "index_keys"))
 def write_with_index(
@@ -47,6 +50,8 @@ class OneWriteSparseAttention(SparseAttention):
     def _write_with_index(
         self, projected: torch.Tensor, turns: torch.Tensor, attention: Attention
     ) -> SparseQuery:
+        if len(projected) > MOST_TOKENS:
+            return super()._write_with_index(projected, turns, attention)
         pages, slots = attention.destination(self._index)
         keys, values, index_keys, layout = pages.keys, pages.values, pages.index_keys, pages.layout
         assert index_keys and layout.index_dtype and self._head_norms is not None
