@@ -45,4 +45,11 @@ def _sigmoid(x, QUICKLY: tl.constexpr):
 
 @triton.jit
 def _capped(x, LIMIT: tl.constexpr, QUICKLY: tl.constexpr):
-    return LIMIT * (_quick_tanh(x * (1 / LIMIT)) if QUICKLY else 2 * tl.sigmoid(x * (2 / LIMIT)) - 1)
+    return LIMIT * (_quick_tanh(x * (1 / LIMIT)) if QUICKLY else _tanh(x * (1 / LIMIT)))
+
+
+@triton.jit
+def _tanh(x):
+    """Near zero the sigmoid's form loses its leading bits, and the series is exact to FP32."""
+    squared = x * x
+    return tl.where(squared < 0.01, x + x * squared * (squared * (2 / 15) - 1 / 3), 2 * tl.sigmoid(2 * x) - 1)
