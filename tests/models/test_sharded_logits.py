@@ -33,6 +33,8 @@ from tests.models.tiny_models import VOCAB_SIZE, save_tiny_model
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if ON_GPU else (torch.device("cpu"), torch.float32)
+# torch loads its CUDA solvers at their first use, and fails if two threads make it at once.
+torch.linalg.solve_triangular(*torch.ones(2, 1, 1, device=DEVICE), upper=False)
 TOKENS = torch.randint(VOCAB_SIZE, (400,), generator=torch.Generator().manual_seed(0))
 
 
