@@ -30,6 +30,9 @@ class Platform:
     dtype: Dtype | None = None
     """Stands in for BF16, where that is not available."""
 
+    turn: int | None = None
+    """Which half of a large grid of cases it takes. None is all of it."""
+
     def __str__(self):
         return f"{self.library}@{self.device}"
 
@@ -56,7 +59,10 @@ def platforms():
     if device.is_gpu:
         return [Platform(name, device) for name in libraries()]
     # The interpreter has no BF16 arithmetic. SM80 reaches the portable kernel and its FP8 decoding.
-    interpreted = [Platform("native", gpu_on_cpu(sm), interpret_kernels, 48, Dtype.FP16) for sm in (90, 80)]
+    interpreted = [
+        Platform("native", gpu_on_cpu(sm), interpret_kernels, 48, Dtype.FP16, turn)
+        for turn, sm in enumerate((90, 80))
+    ]
     doubled = [
         Platform("flashinfer_trtllm_gen", gpu_on_cpu(sm), trtllm_gen_double.install, 48) for sm in (100, 107)
     ]

@@ -36,12 +36,16 @@ SHAPES = {
 def cases(shapes, phases=(None,), *, kv_dtypes=None, where=lambda library: True):
     """Parameters (platform, shape, KV dtype, phase) that the platform's library accepts.
 
-    With no `phases`, the library must accept some phase.
+    With no `phases`, the library must accept some phase. The interpreter is slow, so over a large grid
+    the architectures that it stands in for take turns. Each still meets every shape, phase and KV dtype.
     """
-    found = []
-    for platform, name, phase in itertools.product(platforms(), shapes, phases):
+    found, is_large = [], len(shapes) * len(phases) >= 6
+    grid = itertools.product(platforms(), enumerate(shapes), enumerate(phases))
+    for platform, (row, name), (column, phase) in grid:
         layer, page_size, plain = SHAPES[name]
-        for kv_dtype in kv_dtypes or (plain, Dtype.FP8, Dtype.NVFP4):
+        for turn, kv_dtype in enumerate(kv_dtypes or (plain, Dtype.FP8, Dtype.NVFP4), row + column):
+            if is_large and platform.turn not in (None, turn % 2):
+                continue
             accepted = (
                 platform.accepts(layer, kv_dtype, page_size, p, QUERY_LENS[p])
                 for p in ([phase] if phase else Phase)

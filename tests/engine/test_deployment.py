@@ -180,7 +180,7 @@ def test_check_describes_what_serving_refuses(tmp_path, config, keys, feature):
     ("config", "keys", "message"),
     [
         ({}, {"tensor_parallel_size": 3}, "Use one of 1, 2, 4, 8"),
-        ({}, {"tensor_parallel_size": 4, "moe_expert_parallel_size": 3}, "a value that divides 4"),
+        ({}, {"tensor_parallel_size": 4, "moe_expert_parallel_size": 3}, "3, but .* which is 4"),
         ({}, {"cp_config": {"tokens_per_block": 128}}, "pages hold 32 tokens"),
         ({}, {"max_seq_len": 4097}, "context is 4096 tokens"),
         ({}, {"kv_cache_config": {"layer_dtypes": {"2-4": "fp8"}}}, "layers are 0-3"),

@@ -152,7 +152,7 @@ def test_a_missing_kernel_gives_a_command_that_warms_for_any_pool_scales_and_len
     assert "lacks the Triton kernel _write_kv." in error
     assert snapshot(kernels) == before
 
-    chain, program, *words = shlex.split(error.splitlines()[-1])
+    chain, program, *words = shlex.split(error.partition("compilers, run\n")[2].splitlines()[0])
     assert (chain, program) == ("TLLM_FMHA_LIBS=native", "fmha-serve")
     node.env["TLLM_FMHA_LIBS"] = "native"
     assert "Building the Triton kernel attend_on_hopper" in output_of(run(*STAND_IN, *words, env=node.env))
