@@ -10,7 +10,7 @@ from fmha_serve import __version__
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.core.routes import format_layers
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.models.layer_weights import mean_layer_weights
+from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.selector.chain import VARIABLE
 
 LOCAL_KEYS = {
@@ -58,13 +58,10 @@ def _facts(deployment: Deployment) -> dict[str, str]:
         VARIABLE: os.environ.get(VARIABLE, "unset"),
         **settings,
         "dtype": deployment.dtype,
-        "layers": deployment.model_config.num_hidden_layers,
-        "hidden size": deployment.model_config.hidden_size,
-        "vocabulary": deployment.model_config.vocab_size,
-        "end-of-sequence tokens": sorted(deployment.model_config.eos_token_ids),
+        **_config_facts("the model's", deployment.model_config),
+        **_config_facts("the draft's", deployment.draft_config),
         "model target": deployment.modeling.to_json(),
         "weight formats": (sorted(map(str, quantization.formats)), quantization.block),
-        "weights of a layer": mean_layer_weights(deployment.model_config),
         "limits": deployment.limits,
     }
     for route in deployment.routes.routes:
@@ -73,3 +70,12 @@ def _facts(deployment: Deployment) -> dict[str, str]:
         facts[name] = f"{route.library} with {case.kv_dtype} pages"
         facts[f"the shape of layers {format_layers(route.layers)}"] = case.layer
     return {name: str(value) for name, value in facts.items()}
+
+
+def _config_facts(whose: str, config: ModelConfig | None) -> dict[str, Any]:
+    """Not only its shapes: with another RoPE or norm on one machine, all would run and answer wrongly."""
+    keys = config.model_dump(exclude={"quantization", "is_target"}) if config else {}
+    return {
+        f"{whose} {key}": sorted(value) if isinstance(value, set | frozenset) else value
+        for key, value in keys.items()
+    }

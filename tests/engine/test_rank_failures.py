@@ -30,6 +30,7 @@ def two_ranks(tmp_path):
             warm_ranks.another_chain_on_rank_1,
             "^The ranks disagree:\n  TLLM_FMHA_LIBS: unset on rank 0; sdpa on rank 1",
         ),
+        (warm_ranks.another_norm_on_rank_1, r"the model's rms_norm_eps: \S+ on rank 0; 0.5 on rank 1"),
     ],
 )
 def test_a_start_that_fails_on_one_rank_is_one_error(two_ranks, plant, message):

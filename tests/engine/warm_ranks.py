@@ -15,8 +15,7 @@ import torch.distributed as dist
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import SetupError
-from fmha_serve.engine import headroom, startup
-from fmha_serve.engine.deployment import plan_deployment
+from fmha_serve.engine import deployment, headroom, startup
 from fmha_serve.engine.grammar import Guide
 from fmha_serve.engine.parallel import keeper, microbatches, processes, rank
 from fmha_serve.engine.parallel.engine import ParallelEngine
@@ -52,7 +51,7 @@ def parallel_engine(model, *plants, cache=None, **keys):
     """It has the `keeper` for tests to look at."""
     keys = {"device": "cpu", "dtype": "float32", "max_batch_size": 16, "stall_timeout_s": 120} | keys
     cache = {"tokens_per_block": 16, "max_tokens": 2048} | (cache or {})
-    deployment = plan_deployment(Settings.build(model=str(model), kv_cache_config=cache, **keys))
+    plan = deployment.plan_deployment(Settings.build(model=str(model), kv_cache_config=cache, **keys))
     started = []
 
     def start_keeper(*links):
@@ -60,7 +59,7 @@ def parallel_engine(model, *plants, cache=None, **keys):
         return started[0]
 
     with mock.patch.object(processes, "start_keeper", start_keeper):
-        engine = ParallelEngine(deployment)
+        engine = ParallelEngine(plan)
     engine.keeper = started[0]
     with closing(engine):
         yield engine
@@ -105,6 +104,15 @@ def grammars_failing_at_x():
 
 def another_chain_on_rank_1():
     before(rank, "_start", lambda _, place: place.rank == 1 and os.environ.update(TLLM_FMHA_LIBS="sdpa"))
+
+
+def another_norm_on_rank_1():
+    def change(_, place):
+        if place.rank == 1:
+            read = deployment.read_model_config
+            deployment.read_model_config = lambda *args: read(*args).model_copy(update={"rms_norm_eps": 0.5})
+
+    before(rank, "_start", change)
 
 
 def no_weights_on_rank_1():
