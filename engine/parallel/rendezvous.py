@@ -1,5 +1,6 @@
 """Where ranks find each other, and how the keepers of several machines come to one verdict."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore  # where their types are
 
 from fmha_serve.engine.parallel.torchrun import Place, torchrun_place
+
+logger = logging.getLogger(__name__)
 
 FOREVER = timedelta(days=3650)
 """An idle rank waits for the next step, and a quick one for the others to load. Keepers set deadlines."""
@@ -31,12 +34,22 @@ def join_ranks(place: Place) -> None:
     if place.local_size == place.world_size:
         os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     if torchrun_place():
+        logger.info("Waiting for all %d ranks to join ...", place.world_size)
         store = _torchrun_store("ranks")
     else:
         store = FileStore(os.path.join(tempfile.gettempdir(), "rendezvous"), place.world_size)
-    dist.init_process_group(
-        "gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=FOREVER
-    )
+    try:
+        dist.init_process_group(
+            "gloo", store=store, rank=place.rank, world_size=place.world_size, timeout=FOREVER
+        )
+    except RuntimeError as error:
+        if place.local_size == place.world_size:
+            raise
+        # Not a setup error, which would be reported at once: the cause may be another rank's death.
+        raise ConnectionError(
+            "It cannot connect to the other ranks. On every machine, set GLOO_SOCKET_IFNAME and "
+            "NCCL_SOCKET_IFNAME to the interface that reaches the others, and open its ports to them."
+        ) from error
 
 
 def _torchrun_store(purpose: str) -> Store:
@@ -101,7 +114,9 @@ class OtherKeepers:
             before, beats = beats, store.add(f"beats/{watched}", 0)
             self._reached_at = time.monotonic()
             silence_s = silence_s + BEAT_S if beats == before else 0
-            if silence_s >= (limit := SILENCE_S if beats else ARRIVAL_S):
-                return f"Rank {watched} has been silent for {limit} s: its machine or its network has failed."
+            if beats and silence_s >= SILENCE_S:
+                return f"Rank {watched} has been silent for {SILENCE_S} s: its machine or network has failed."
+            if silence_s >= ARRIVAL_S:
+                return f"Rank {watched} has not joined within {ARRIVAL_S} s. See the log of its machine."
             self._is_proposed.wait(BEAT_S)
         return self._proposal or ""
