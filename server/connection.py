@@ -40,13 +40,13 @@ class Connection(HttpToolsProtocol):
         self._renew_parser()
         self._start_clock()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._is_deaf:
             return
         if not self._is_answering:
             self._start_clock()
         self._num_head_bytes += len(data)
-        super().data_received(data)
+        super().data_received(bytes(data))
         while self.parser.after_offer is not None and not (self._is_deaf or self.transport.is_closing()):
             self._decline_offer(self.parser.after_offer)
         if self._num_head_bytes > MAX_HEAD_BYTES and not (self._is_deaf or self.transport.is_closing()):
