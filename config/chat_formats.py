@@ -59,7 +59,7 @@ MINIMAX_TAG = "]<]minimax[>["
 """A token that stands ahead of each tag in MiniMax-M3's calls."""
 
 HARMONY = "gpt_oss"
-"""Under this name the whole reply is a row of messages, which `engine/harmony.py` reads."""
+"""Under this name the whole reply is a row of messages, which `engine/chat/harmony.py` reads."""
 
 _THINK = ReasoningFormat("<think>", "</think>")
 

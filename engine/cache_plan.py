@@ -9,7 +9,7 @@ from fmha_serve.core.device import Device
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.core.mapping import Mapping
 from fmha_serve.core.routes import format_layers
-from fmha_serve.engine.draft_plan import mtp_layers
+from fmha_serve.engine.speculation.draft_plan import mtp_layers
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager, Resolver
 from fmha_serve.models.model_config import ModelConfig
 

@@ -16,9 +16,9 @@ from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.mapping import Mapping
 from fmha_serve.core.routes import Routes
 from fmha_serve.engine.cache_plan import plan_caches
-from fmha_serve.engine.draft_plan import read_draft_config, unserved_speculation
 from fmha_serve.engine.modeling import Modeling, choose_modeling
 from fmha_serve.engine.parallel.stage import stage_cache
+from fmha_serve.engine.speculation.draft_plan import read_draft_config, unserved_speculation
 from fmha_serve.kvcache.manager import KVCacheManager
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.layer_weights import mean_layer_weights

@@ -9,10 +9,10 @@ import torch
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.admission import Admission
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
+from fmha_serve.engine.compiled.kernel_source import KernelSource
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.grammar import Grammars, Guide
-from fmha_serve.engine.kernel_setup import open_kernels
-from fmha_serve.engine.kernel_source import KernelSource
+from fmha_serve.engine.grammar.guides import Grammars, Guide
 from fmha_serve.engine.outputs import EngineStats, StepOutput
 from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.request import Request

@@ -6,15 +6,15 @@ from numbers import Integral
 from typing import Any, cast
 
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine import harmony
 from fmha_serve.engine.admission import Admission
-from fmha_serve.engine.chat_template import Conversation
+from fmha_serve.engine.chat import harmony
+from fmha_serve.engine.chat.reply_grammar import ReplyLayout, reply_grammar
+from fmha_serve.engine.chat.template import Conversation
+from fmha_serve.engine.chat.tools import Tool, ToolChoice, tool_use
 from fmha_serve.engine.generation import Generation
-from fmha_serve.engine.grammar_reply import ReplyLayout, reply_grammar
-from fmha_serve.engine.grammar_rules import check_grammar, lark_grammar, response_rule
+from fmha_serve.engine.grammar.rules import check_grammar, lark_grammar, response_rule
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.text import TextCodec
-from fmha_serve.engine.tools import Tool, ToolChoice, tool_use
 
 Prompt = str | Sequence[int]
 

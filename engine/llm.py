@@ -9,7 +9,7 @@ from typing import Any, Self, cast, overload
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.chat_template import Conversation
+from fmha_serve.engine.chat.template import Conversation
 from fmha_serve.engine.deployment import mapping_of, plan_deployment
 from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.generation import Choice, CompletionOutput, Generation

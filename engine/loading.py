@@ -10,21 +10,21 @@ from fmha_serve.core.case import Role
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.draft_plan import mtp_layers
-from fmha_serve.engine.drafter import Drafter
-from fmha_serve.engine.model_drafters import DraftTarget, Eagle
-from fmha_serve.engine.ngram import NGram
+from fmha_serve.engine.speculation.draft_plan import mtp_layers
+from fmha_serve.engine.speculation.drafter import Drafter
+from fmha_serve.engine.speculation.model_drafters import DraftTarget, Eagle
+from fmha_serve.engine.speculation.ngram import NGram
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models.build import Model, build_model, fit_to_cache
 from fmha_serve.models.calibration import NUM_TOKENS, calibrate
+from fmha_serve.models.checkpoint.weights import Checkpoint, Weights, open_weights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.llama import Eagle3
 from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.one_prompt import OnePrompt
 from fmha_serve.models.parts import Attention
-from fmha_serve.models.weights import Checkpoint, Weights, open_weights
 from fmha_serve.selector.attention import RoutedAttention
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ import torch
 
 from fmha_serve.core.batch import Batch
 from fmha_serve.core.case import Phase
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.loading import load_model
-from fmha_serve.engine.sampler import ROWS_PER_PICK
+from fmha_serve.engine.sampling.sampler import ROWS_PER_PICK
 from fmha_serve.engine.transfer import to_device
 from fmha_serve.models.build import Model
 from fmha_serve.selector.attention import RoutedAttention

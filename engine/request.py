@@ -15,7 +15,7 @@ from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.kvcache.allocator import PageLease
 
 if TYPE_CHECKING:
-    from fmha_serve.engine.grammar import Guide
+    from fmha_serve.engine.grammar.guides import Guide
 
 
 @dataclass(eq=False)

@@ -8,13 +8,13 @@ import torch
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import Phase
-from fmha_serve.engine.drafter import Drafter, Drafts, Inputs
 from fmha_serve.engine.graphs import Recorder
 from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.passes import Group, Indices, Passes
 from fmha_serve.engine.request import Request
-from fmha_serve.engine.sampler import Pick, Picks, Report, Sampler
+from fmha_serve.engine.sampling.sampler import Pick, Picks, Report, Sampler
 from fmha_serve.engine.scheduler import Step
+from fmha_serve.engine.speculation.drafter import Drafter, Drafts, Inputs
 from fmha_serve.engine.transfer import TokenTable, to_device
 from fmha_serve.models.build import Model
 from fmha_serve.selector.attention import RoutedAttention

@@ -17,13 +17,13 @@ from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.case import LayerKind, Phase, Role
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine.cache_size import GIB, cache_size, fit_limits
+from fmha_serve.engine.compiled.precompile import compile_jobs
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.grammar import Grammars
+from fmha_serve.engine.grammar.guides import Grammars
 from fmha_serve.engine.graphs import cuda_recorder
 from fmha_serve.engine.loading import Scales, cached_layers, load_drafter, weights_of
 from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.parallel.pipeline import Pipeline
-from fmha_serve.engine.precompile import compile_jobs
 from fmha_serve.engine.runner import Runner, StepRunner
 from fmha_serve.engine.scheduler import Step
 from fmha_serve.engine.transfer import TokenTable

@@ -17,9 +17,9 @@ from tokenizers import Tokenizer
 from fmha_serve.config.chat_formats import AUTO
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, RequestError
-from fmha_serve.engine.chat_template import ChatTemplate
+from fmha_serve.engine.chat.template import ChatTemplate
 from fmha_serve.engine.detokenizer import HALF_A_CHARACTER, Detokenizer
-from fmha_serve.models import hub
+from fmha_serve.models.checkpoint import hub
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

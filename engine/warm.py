@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import Deployment, plan_deployment
-from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.parallel.engine import ParallelEngine
 from fmha_serve.engine.parallel.torchrun import torchrun_place
 

@@ -9,7 +9,7 @@ from fmha_serve.core.batch import NULL_PAGE, Batch, BatchLimits
 from fmha_serve.core.routes import Route
 from fmha_serve.core.tensors import TORCH_DTYPES
 from fmha_serve.engine.request import Request
-from fmha_serve.engine.sampler import ROWS_PER_PICK
+from fmha_serve.engine.sampling.sampler import ROWS_PER_PICK
 from fmha_serve.engine.sampling_params import MAX_LOGPROBS, SamplingParams
 from fmha_serve.engine.scheduler import Chunk, Step
 from fmha_serve.kvcache.allocator import PageLease

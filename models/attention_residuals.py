@@ -12,10 +12,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.kimi import Kimi
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 from fmha_serve.models.stream import Input, Stream
-from fmha_serve.models.weights import Weights
 
 Mix = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor | None, Norm, Norm], tuple[torch.Tensor, torch.Tensor]

@@ -7,11 +7,11 @@ import torch
 
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models.calibration import calibrate
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.adapted import Adapted
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention
-from fmha_serve.models.weights import Weights
 
 if TYPE_CHECKING:
     from fmha_serve.models.adapter.model import AdaptedModel

@@ -24,9 +24,9 @@ from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models import one_prompt, torch_ops
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.head_transform import HeadTransform, hadamard, inverse_gain
-from fmha_serve.models.linear import PlainLinear
 from fmha_serve.models.one_prompt import KINDS_WITH_KV_HEADS, OnePrompt
 from fmha_serve.models.parts import Attention, Mixer
+from fmha_serve.models.products.linear import PlainLinear
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.self_attention import SelfAttention
 

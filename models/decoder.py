@@ -9,15 +9,15 @@ import torch.nn.functional as F
 
 from fmha_serve.core.case import LayerKind, LayerSpec
 from fmha_serve.core.mapping import Share, Size
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.targets import fused_mixer
 from fmha_serve.models.feed_forward import load_feed_forward
-from fmha_serve.models.linear import Linear, plain_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, Mixer, load_norm
+from fmha_serve.models.products.linear import Linear, plain_linear
+from fmha_serve.models.products.split_products import joined, summed
 from fmha_serve.models.rope import Rotary
-from fmha_serve.models.split_products import joined, summed
 from fmha_serve.models.stream import Stream, load_stream, stream_width
-from fmha_serve.models.weights import Weights
 
 Tap = Callable[[int, torch.Tensor], object]
 """Is shown the residual stream before each layer, which overwrites it, and after the last."""

@@ -7,10 +7,10 @@ import torch
 from fmha_serve.backends.recurrent.query import DeltaQuery, DeltaWeights
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.mapping import Size, extent
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.kimi import Kimi
-from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.parts import Attention, load_output
-from fmha_serve.models.weights import Weights
+from fmha_serve.models.products.linear import Norm, load_linear
 
 ROW_ALIGNMENT = 16
 """Kernels load whole vectors from the fused projection only if this divides its width."""

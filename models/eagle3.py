@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.llama import Eagle3
 from fmha_serve.models.feed_forward import load_feed_forward
-from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, FeedForward, load_norm
+from fmha_serve.models.products.linear import Norm, load_linear
+from fmha_serve.models.products.split_products import joined, summed
 from fmha_serve.models.rope import Rotary
 from fmha_serve.models.self_attention import SelfAttention
-from fmha_serve.models.split_products import joined, summed
-from fmha_serve.models.weights import Weights
 
 
 class EagleLayer(NamedTuple):

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 
 from fmha_serve.core.mapping import Share, Size
 from fmha_serve.models.activation import activate
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.feed_forward_spec import Activation, ExpertsSpec
-from fmha_serve.models.linear import Norm
-from fmha_serve.models.matrix import Matrix
+from fmha_serve.models.products.linear import Norm
+from fmha_serve.models.products.matrix import Matrix
 from fmha_serve.models.routing import Router
-from fmha_serve.models.weights import Weights
 
 
 class Stack(NamedTuple):

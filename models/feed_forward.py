@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import torch
 
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.experts import Experts, Held, TorchExperts, read_down, read_gate_up
 from fmha_serve.models.feed_forward_spec import DenseSpec, ExpertsSpec, Latent
 from fmha_serve.models.gathered_experts import GatheredExperts
-from fmha_serve.models.linear import Norm, load_linear
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import FeedForward, load_norm
+from fmha_serve.models.products.linear import Norm, load_linear
+from fmha_serve.models.products.split_products import of_columns
 from fmha_serve.models.routing import load_router
 from fmha_serve.models.sharding import column_unit
-from fmha_serve.models.split_products import of_columns
-from fmha_serve.models.weights import Weights
 
 
 class Mlp:

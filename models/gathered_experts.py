@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fmha_serve.core.collectives import Ranks
 from fmha_serve.models.experts import Experts
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 
 MOST_ROWS = 8192
 """In one call of the experts, whose buffers would otherwise grow with the number of ranks."""

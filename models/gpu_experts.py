@@ -17,10 +17,15 @@ from fmha_serve.models.experts import Stack
 from fmha_serve.models.feed_forward_spec import Activation, ExpertsSpec, Groups
 from fmha_serve.models.kernels.router import add_shares, lone_logits, tiled_logits
 from fmha_serve.models.kernels.routing import Choice, Queues, Rule, choose_experts
-from fmha_serve.models.linear import Norm
-from fmha_serve.models.packed_products import MOST_LONE_TOKENS, constants, multiply_lone, multiply_tiled
-from fmha_serve.models.packed_tilings import MOST_WARPS
-from fmha_serve.models.packing import Packed, pack
+from fmha_serve.models.products.linear import Norm
+from fmha_serve.models.products.packed_products import (
+    MOST_LONE_TOKENS,
+    constants,
+    multiply_lone,
+    multiply_tiled,
+)
+from fmha_serve.models.products.packed_tilings import MOST_WARPS
+from fmha_serve.models.products.packing import Packed, pack
 from fmha_serve.models.routing import Router
 
 QUICK_CHOICE = 1024

@@ -8,11 +8,11 @@ from fmha_serve.backends.latent.query import LatentQuery, UpProjection
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.mapping import Size, extent
 from fmha_serve.kvcache.write import Destination, write_kv
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.deepseek import LatentModel
-from fmha_serve.models.linear import Linear, Norm, load_linear
 from fmha_serve.models.parts import Attention, load_norm, load_output
+from fmha_serve.models.products.linear import Linear, Norm, load_linear
 from fmha_serve.models.torch_ops import rms_norm
-from fmha_serve.models.weights import Weights
 
 INNER_NORM_EPS = 1e-6
 """Of the norms of the two latents, whatever `rms_norm_eps` says."""

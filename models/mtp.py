@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.decoder import Decoder, Layer, read_embedding
-from fmha_serve.models.linear import plain_linear
 from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.products.linear import plain_linear
 from fmha_serve.models.stream import Stream
-from fmha_serve.models.weights import Weights
 
 
 class MtpModel:

@@ -7,10 +7,10 @@ import torch
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.mapping import Share
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.models.linear import Linear, Norm, load_linear
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.model_config import ModelConfig
-from fmha_serve.models.split_products import of_columns
-from fmha_serve.models.weights import Weights
+from fmha_serve.models.products.linear import Linear, Norm, load_linear
+from fmha_serve.models.products.split_products import of_columns
 
 
 class Attention(Protocol):

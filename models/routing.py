@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.feed_forward_spec import ExpertsSpec, Groups, Routing
-from fmha_serve.models.weights import Weights
 
 SMALLEST_SUM = 1e-20
 """Sigmoids may all round to zero."""

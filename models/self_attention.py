@@ -6,11 +6,11 @@ import torch
 
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.mapping import Size
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.head_transform import HeadTransform
-from fmha_serve.models.linear import Norm, load_linear, ops_for
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, load_output, read_norm_weight
-from fmha_serve.models.weights import Weights
+from fmha_serve.models.products.linear import Norm, load_linear, ops_for
 
 
 class SelfAttention:

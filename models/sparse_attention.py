@@ -6,11 +6,11 @@ from fmha_serve.backends.msa.query import SparseQuery
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.mapping import Size
 from fmha_serve.kvcache.write import Destination, index_pages
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention, load_norm
+from fmha_serve.models.products.linear import Norm
 from fmha_serve.models.self_attention import SelfAttention
-from fmha_serve.models.weights import Weights
 
 
 class SparseAttention(SelfAttention):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.kimi import Kimi
-from fmha_serve.models.linear import Norm
 from fmha_serve.models.model_config import ModelConfig
-from fmha_serve.models.weights import Weights
+from fmha_serve.models.products.linear import Norm
 
 Input = tuple[torch.Tensor, Norm | None]
 """Values, and the norm that is still to be applied to them."""

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.chat_template import ChatTemplate
+from fmha_serve.engine.chat.template import ChatTemplate
+from fmha_serve.engine.chat.tools import MAX_TOOLS
 from fmha_serve.engine.sampling_params import MAX_LOGPROBS
-from fmha_serve.engine.tools import MAX_TOOLS
 from fmha_serve.server.schemas import GenerationRequest, Schema, TokenIds, one_complaint
 
 MAX_MESSAGES = 16384

@@ -29,10 +29,10 @@ usage:
 `fmha-serve COMMAND --help` lists a command's flags. Flags take _ or -."""
 
 BENCHMARKS = {
-    "attention": "fmha_serve.server.bench_attention",
-    "engine": "fmha_serve.server.bench_engine",
-    "serve": "fmha_serve.server.bench_serve",
-    "quality": "fmha_serve.server.bench_quality",
+    "attention": "fmha_serve.server.bench.attention",
+    "engine": "fmha_serve.server.bench.engine",
+    "serve": "fmha_serve.server.bench.serve",
+    "quality": "fmha_serve.server.bench.quality",
 }
 TRTLLM_ONLY_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "mm_embedding_serve")
 EXIT_FIXABLE, EXIT_INTERRUPTED = 2, 130

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fmha_serve.engine.generation import Choice, CompletionOutput, GenerationError
-from fmha_serve.engine.grammar_rules import GRAMMAR_FAILED
+from fmha_serve.engine.grammar.rules import GRAMMAR_FAILED
 from fmha_serve.engine.outputs import StepOutput
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.server.engine_client import EngineClient

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import FmhaServeError, RequestError
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import plan_deployment
-from fmha_serve.engine.kernel_setup import open_kernels
 from fmha_serve.engine.outputs import FinishReason, StepOutput
 from fmha_serve.engine.parallel.engine import ParallelEngine
 from fmha_serve.engine.parallel.processes import before_first_rank

@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.chat_template import text_of
+from fmha_serve.engine.chat.template import text_of
 from fmha_serve.engine.generation import Choice, Generation
 from fmha_serve.engine.intake import Intake, Prompt
 from fmha_serve.engine.text import Spellings, TextCodec

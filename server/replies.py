@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fmha_serve.config.chat_formats import SectionFormat
-from fmha_serve.engine.chat_template import CALL_ID_LENGTH
+from fmha_serve.engine.chat.harmony import HarmonyParser
+from fmha_serve.engine.chat.reply_grammar import ReplyLayout
+from fmha_serve.engine.chat.reply_parser import CallPart, ReplyParser
+from fmha_serve.engine.chat.sections import SectionParser
+from fmha_serve.engine.chat.template import CALL_ID_LENGTH
 from fmha_serve.engine.generation import CompletionOutput, Generation, Usage
-from fmha_serve.engine.grammar_reply import ReplyLayout
-from fmha_serve.engine.harmony import HarmonyParser
 from fmha_serve.engine.intake import ChatGeneration
 from fmha_serve.engine.outputs import TokenLogprobs
-from fmha_serve.engine.reply_parser import CallPart, ReplyParser
-from fmha_serve.engine.sections import SectionParser
 from fmha_serve.engine.text import Spellings
 
 Json = dict[str, Any]

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fmha_serve.engine.drafter import Drafts, Inputs
 from fmha_serve.engine.parallel.microbatches import Lanes
 from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.request import Request
 from fmha_serve.engine.runner import Runner
-from fmha_serve.engine.sampler import Pick
+from fmha_serve.engine.sampling.sampler import Pick
 from fmha_serve.engine.scheduler import Step
+from fmha_serve.engine.speculation.drafter import Drafts, Inputs
 from fmha_serve.models.decoder import Decoder
 
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.core.mapping import Mapping
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.engine import Engine
-from fmha_serve.engine.grammar import Guide
-from fmha_serve.engine.kernel_setup import open_kernels
+from fmha_serve.engine.grammar.guides import Guide
 from fmha_serve.engine.outputs import FinishReason, StepOutput
 from fmha_serve.engine.parallel import messages
 from fmha_serve.engine.parallel.agreement import Disagreement, require_agreement

@@ -13,8 +13,8 @@ from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.errors import FmhaServeError, SetupError
 from fmha_serve.models.adapter.modules import SERVING, Call, load_modules, rule_of, run_sequence, run_tokens
 from fmha_serve.models.calibration import sample_tokens
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.adapted import Adapted, refusal
-from fmha_serve.models.weights import Weights
 
 NUM_TOKENS = 11
 

@@ -12,10 +12,10 @@ from fmha_serve.kvcache.write import write_kv
 from fmha_serve.models import calibration
 from fmha_serve.models.adapter.inspection import Recorder, load_inspected, logit_scale, waits_for_device
 from fmha_serve.models.adapter.modules import Call, body_of, run_tokens
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.adapted import Adapted
 from fmha_serve.models.head_transform import HeadTransform
 from fmha_serve.models.parts import Attention
-from fmha_serve.models.weights import Weights
 
 
 class AdaptedModel:

@@ -11,10 +11,10 @@ from transformers.utils.logging import disable_progress_bar
 
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.models.adapter.describe import transformers_config
+from fmha_serve.models.checkpoint.hub import weight_files
+from fmha_serve.models.checkpoint.tensor_files import UNQUANTIZED, list_tensors
+from fmha_serve.models.checkpoint.weights import Checkpoint, Weights
 from fmha_serve.models.families.adapted import Adapted
-from fmha_serve.models.hub import weight_files
-from fmha_serve.models.tensor_files import UNQUANTIZED, list_tensors
-from fmha_serve.models.weights import Checkpoint, Weights
 
 SERVING = "fmha_serve"
 """The attention implementation for which transformers builds no mask."""

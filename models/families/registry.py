@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from fmha_serve.config.tree import merged
 from fmha_serve.config.values import explain
 from fmha_serve.core.errors import ConfigError, did_you_mean
-from fmha_serve.models import hub
+from fmha_serve.models.checkpoint import hub
 from fmha_serve.models.families import spellings
 from fmha_serve.models.families.adapted import Adapted, adapted_keys
 from fmha_serve.models.families.deepseek import DeepSeekV2, DeepSeekV3

@@ -3,10 +3,10 @@
 import torch
 
 from fmha_serve.models.families.deepseek import KERNELS
-from fmha_serve.models.fp8 import Fp8Linear
 from fmha_serve.models.kernels.row_norm import norm_rows
 from fmha_serve.models.latent_attention import LatentAttention
-from fmha_serve.models.linear import Linear, Norm
+from fmha_serve.models.products.fp8 import Fp8Linear
+from fmha_serve.models.products.linear import Linear, Norm
 
 LEAST_FP8_TOKENS = 64
 """An FP8 product norms while it rounds its inputs. On an H100, the copy cost more than that from here on."""

@@ -3,13 +3,13 @@
 import torch
 
 from fmha_serve.core.case import LayerSpec
+from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.gpt_oss import KERNELS
 from fmha_serve.models.kernels.row_norm import norm_rows
-from fmha_serve.models.linear import Norm
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.models.parts import Attention
+from fmha_serve.models.products.linear import Norm
 from fmha_serve.models.self_attention import SelfAttention
-from fmha_serve.models.weights import Weights
 
 
 @KERNELS.op(mutates=("residual",), fake=lambda residual, *_: residual.new_empty(residual.shape))

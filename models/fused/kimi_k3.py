@@ -4,7 +4,7 @@ import torch
 
 from fmha_serve.models.families.kimi import KERNELS
 from fmha_serve.models.kernels import residual_mix
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 
 
 def _results_like(

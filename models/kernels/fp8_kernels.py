@@ -12,9 +12,9 @@ import triton.language as tl
 
 from fmha_serve.core import overlap
 from fmha_serve.kvcache.codecs import E4M3_MAX
-from fmha_serve.models.fp8 import Fp8Linear
-from fmha_serve.models.fp8_scales import BLOCK, FP8, SMALLEST_PEAK, Scales
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.fp8 import Fp8Linear
+from fmha_serve.models.products.fp8_scales import BLOCK, FP8, SMALLEST_PEAK, Scales
+from fmha_serve.models.products.linear import Norm
 
 _BLOCK, _E4M3_MAX, _SMALLEST_PEAK = map(tl.constexpr, (BLOCK, E4M3_MAX, SMALLEST_PEAK))
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from fmha_serve.core import overlap
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.kvcache.write_kernel import e4m3_bytes, in_range, page_format
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 
 HEADS_PER_PROGRAM = 16
 

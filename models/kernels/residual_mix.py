@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fmha_serve.core import overlap
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 
 CHANNELS_PER_WARP = 1024
 _VECTOR = gl.constexpr(8)

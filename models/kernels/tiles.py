@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from fmha_serve.backends.native.kernels.paging import along, per_run
 from fmha_serve.backends.native.kernels.renamed import async_load
 from fmha_serve.backends.native.kernels.unpack import halves, interleave, pick_bytes
-from fmha_serve.models import packing
+from fmha_serve.models.products import packing
 
 UNIT = gl.constexpr(packing.UNIT)
 _SCALE_BITS, _SCALE_BASE, _UNIT_SCALE = (

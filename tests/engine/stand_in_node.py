@@ -17,12 +17,14 @@ from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
 from fmha_serve.backends import probe
 from fmha_serve.core.device import installed_packages
-from fmha_serve.engine import deployment, engine, kernel_setup, startup
+from fmha_serve.engine import deployment, engine, startup
+from fmha_serve.engine.compiled import kernel_setup
 from fmha_serve.engine.runner import Runner
 from fmha_serve.kvcache.write_kernel import write_kv_fused
-from fmha_serve.models import decoder, linear, triton_ops
+from fmha_serve.models import decoder, triton_ops
+from fmha_serve.models.checkpoint.weights import RandomWeights
 from fmha_serve.models.feed_forward_spec import SWIGLU
-from fmha_serve.models.weights import RandomWeights
+from fmha_serve.models.products import linear
 from fmha_serve.selector import attention
 from fmha_serve.server import cli
 from tests.backends.compile_only import GpuOnCpu, compile_without_running

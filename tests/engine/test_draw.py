@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from fmha_serve.engine import draw as drawing
-from fmha_serve.engine import draw_kernels
-from fmha_serve.engine.draw import draw, report_logprobs
-from fmha_serve.engine.draw_torch import gumbel_noise
+from fmha_serve.engine.sampling import draw as drawing
+from fmha_serve.engine.sampling import draw_kernels
+from fmha_serve.engine.sampling.draw import draw, report_logprobs
+from fmha_serve.engine.sampling.draw_torch import gumbel_noise
 from fmha_serve.engine.sampling_params import SamplingParams
 
 HAS_GPU = torch.cuda.is_available()

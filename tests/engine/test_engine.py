@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.errors import RequestError, SetupError
-from fmha_serve.engine import sampler
+from fmha_serve.engine.sampling import sampler
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.warmup import WarmUp
 from tests.engine.driving import (

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from fmha_serve.core.errors import SetupError
-from fmha_serve.engine import flashinfer_cache
-from fmha_serve.engine.kernel_folder import KernelFolder
-from fmha_serve.engine.kernel_source import KernelSource
+from fmha_serve.engine.compiled import flashinfer_cache
+from fmha_serve.engine.compiled.kernel_folder import KernelFolder
+from fmha_serve.engine.compiled.kernel_source import KernelSource
 
 env = pytest.importorskip("flashinfer.jit.env")
 

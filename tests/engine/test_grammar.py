@@ -13,10 +13,10 @@ from llguidance import LLParserLimits
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine import grammar as grammar_module
 from fmha_serve.engine.admission import Admission
-from fmha_serve.engine.grammar import Grammars, mask_logits
-from fmha_serve.engine.grammar_kernel import forbid_tokens
+from fmha_serve.engine.grammar import guides as grammar_module
+from fmha_serve.engine.grammar.guides import Grammars, mask_logits
+from fmha_serve.engine.grammar.mask_kernel import forbid_tokens
 from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.text import load_codec
@@ -328,7 +328,7 @@ def test_what_cannot_be_enforced_is_refused(model, params, words):
 def test_requests_that_share_a_grammar_have_it_checked_once(model, params, monkeypatch):
     checks = []
     monkeypatch.setattr(
-        "fmha_serve.engine.grammar_rules.on_deep_stack", lambda check: checks.append(check) or check()
+        "fmha_serve.engine.grammar.rules.on_deep_stack", lambda check: checks.append(check) or check()
     )
     intake = model.intake()
     for _ in range(3):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fmha_serve.engine.grammar import Guide
+from fmha_serve.engine.grammar.guides import Guide
 from fmha_serve.engine.sampling_params import SamplingParams
 from tests.engine.chat_models import EOS, write_tokenizer
 from tests.engine.driving import PROMPTS, drain, generate, greedy, start_engine

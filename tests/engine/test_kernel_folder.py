@@ -11,9 +11,9 @@ from fmha_serve.core.case import Phase
 from fmha_serve.core.device import describe_gpu
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine import startup
+from fmha_serve.engine.compiled.kernel_folder import KernelFolder
+from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import plan_deployment
-from fmha_serve.engine.kernel_folder import KernelFolder
-from fmha_serve.engine.kernel_setup import open_kernels
 from tests.engine.driving import start_engine
 from tests.server.process import write_config
 

@@ -14,7 +14,7 @@ import pytest
 from fmha_serve.config.chat_formats import TOOL_FORMATS
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
-from fmha_serve.engine.grammar import Grammars
+from fmha_serve.engine.grammar.guides import Grammars
 from tests.engine.chat_models import PERSON, TOOLS, as_format, tool
 from tests.engine.marked_models import M3, RETURN, TEMPLATES, write_marked_tokenizer
 from tests.engine.test_grammar import VOCAB_SIZE, Model

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fmha_serve.engine.ngram import NGramIndex
+from fmha_serve.engine.speculation.ngram import NGramIndex
 from tests.engine.driving import generate, greedy, start_engine
 from tests.models.tiny_models import save_tiny_model
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fmha_serve.config.chat_formats import REASONING_FORMATS, TOOL_FORMATS
-from fmha_serve.engine.grammar_reply import ReplyLayout
-from fmha_serve.engine.reply_parser import ReplyParser
-from fmha_serve.engine.tools import tool_use
+from fmha_serve.engine.chat.reply_grammar import ReplyLayout
+from fmha_serve.engine.chat.reply_parser import ReplyParser
+from fmha_serve.engine.chat.tools import tool_use
 from fmha_serve.server.replies import parser_for
 from tests.engine.chat_models import tool
 

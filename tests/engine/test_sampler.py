@@ -9,7 +9,7 @@ import torch
 
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.request import Request
-from fmha_serve.engine.sampler import Sampler
+from fmha_serve.engine.sampling.sampler import Sampler
 from fmha_serve.engine.sampling_params import SamplingParams
 from fmha_serve.engine.transfer import TokenTable
 from fmha_serve.kvcache.allocator import PageLease

@@ -9,9 +9,10 @@ import torch
 
 from fmha_serve.core.batch import BatchLimits
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.engine import model_drafters, sampler
+from fmha_serve.engine.sampling import sampler
+from fmha_serve.engine.speculation import model_drafters
 from fmha_serve.engine.warmup import WarmUp
-from fmha_serve.models.linear import PlainLinear
+from fmha_serve.models.products.linear import PlainLinear
 from tests.engine.drafting import DRAFT_LEN, KINDS, save_blurred_copy, speculation, watch_drafts
 from tests.engine.driving import (
     MIXED_PARAMS,

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine import deployment, headroom, startup
-from fmha_serve.engine.grammar import Guide
+from fmha_serve.engine.grammar.guides import Guide
 from fmha_serve.engine.parallel import keeper, microbatches, processes, rank
 from fmha_serve.engine.parallel.engine import ParallelEngine
 from tests.engine.driving import pretend_graphs

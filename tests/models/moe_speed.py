@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 
+from fmha_serve.models.checkpoint.weights import RandomWeights
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.feed_forward import load_feed_forward
-from fmha_serve.models.packed_products import MOST_LONE_TOKENS
 from fmha_serve.models.parts import load_norm
-from fmha_serve.models.weights import RandomWeights
+from fmha_serve.models.products.packed_products import MOST_LONE_TOKENS
 from fmha_serve.selector.measure import time_us
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fmha_serve.models.fp8_scales import FP8, block_grid
-from fmha_serve.models.matrix import Matrix, WeightFormat
+from fmha_serve.models.products.fp8_scales import FP8, block_grid
+from fmha_serve.models.products.matrix import Matrix, WeightFormat
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no BF16.

@@ -18,13 +18,14 @@ from fmha_serve.core.device import detect_device
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.models import attention_residuals, decoder, linear
+from fmha_serve.models import attention_residuals, decoder
+from fmha_serve.models.checkpoint.weights import RandomWeights
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.families.targets import fused_mixer
 from fmha_serve.models.fused import kimi_k3
 from fmha_serve.models.parts import load_norm
+from fmha_serve.models.products import linear
 from fmha_serve.models.rope import Rotary
-from fmha_serve.models.weights import RandomWeights
 from fmha_serve.selector.measure import time_us
 from tests.models.test_attention_residuals import K3_WIDTH, arguments, problem
 

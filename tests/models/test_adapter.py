@@ -14,9 +14,9 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.models.build import build_model, is_capturable
+from fmha_serve.models.checkpoint.hub import WEIGHT_INDEX, weight_files
+from fmha_serve.models.checkpoint.weights import RandomWeights
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.models.hub import WEIGHT_INDEX, weight_files
-from fmha_serve.models.weights import RandomWeights
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import PLATFORM, assert_serves_like, logits_by, logprob_errors
 from tests.models.adapted_models import CONFIGS, save_adapted

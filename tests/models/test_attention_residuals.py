@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fmha_serve.models import attention_residuals
 from fmha_serve.models.fused import kimi_k3
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 
 ON_GPU = torch.cuda.is_available()
 EPS = 1e-6

@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 from fmha_serve.core.case import Dtype
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models.calibration import calibrate
+from fmha_serve.models.checkpoint.weights import Checkpoint, RandomWeights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.llama import Llama
 from fmha_serve.models.families.qwen import Qwen3
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.one_prompt import OnePrompt
-from fmha_serve.models.weights import Checkpoint, RandomWeights
 from tests.engine.driving import random_prompts
 from tests.engine.oracle import logits_by
 from tests.models.expert_models import save_gpt_oss, save_m3

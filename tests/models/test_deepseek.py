@@ -13,7 +13,7 @@ from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import latent_attention
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.linear import Norm
 from tests.engine.drafting import DRAFT_LEN, watch_drafts
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import EXACT_ERROR, HAS_GPU, PLATFORM, assert_serves_like, logits_by

@@ -8,12 +8,13 @@ import torch
 pytest.importorskip("triton")
 
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.models import gpu_experts, packed_tilings
+from fmha_serve.models import gpu_experts
 from fmha_serve.models.experts import Stack, TorchExperts
 from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, ExpertsSpec, Groups, Routing, Situ
 from fmha_serve.models.gpu_experts import GpuExperts
-from fmha_serve.models.linear import Norm
-from fmha_serve.models.packing import pack
+from fmha_serve.models.products import packed_tilings
+from fmha_serve.models.products.linear import Norm
+from fmha_serve.models.products.packing import pack
 from fmha_serve.models.routing import Router
 from tests.models.random_matrices import DEVICE, assert_close, normal, random_matrix
 

@@ -11,15 +11,15 @@ from triton.runtime import interpreter
 from fmha_serve.core.case import Dtype
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.kvcache.manager import CachedLayer
-from fmha_serve.models import fp8
 from fmha_serve.models.calibration import calibrate
+from fmha_serve.models.checkpoint.weights import open_weights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.models.fp8_scales import FP8, Scales
 from fmha_serve.models.kernels.fp8_kernels import GpuFp8Linear
-from fmha_serve.models.linear import Norm
 from fmha_serve.models.one_prompt import OnePrompt
-from fmha_serve.models.weights import open_weights
+from fmha_serve.models.products import fp8
+from fmha_serve.models.products.fp8_scales import FP8, Scales
+from fmha_serve.models.products.linear import Norm
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.test_calibration import edit, run
 from tests.models.tiny_models import save_tiny_model

@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from fmha_serve.models.hopper_linear import HopperLinear
-from fmha_serve.models.linear import Norm
+from fmha_serve.models.products.hopper_linear import HopperLinear
+from fmha_serve.models.products.linear import Norm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0):

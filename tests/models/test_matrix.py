@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fmha_serve.core.errors import ConfigError
+from fmha_serve.models.checkpoint.weights import Checkpoint, RandomWeights
 from fmha_serve.models.families.registry import read_model_config
-from fmha_serve.models.matrix import WeightFormat
 from fmha_serve.models.model_config import Quantization
-from fmha_serve.models.weights import Checkpoint, RandomWeights
+from fmha_serve.models.products.matrix import WeightFormat
 from tests.models.published import quantized, save
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

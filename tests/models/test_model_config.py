@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from fmha_serve.core.errors import ConfigError
-from fmha_serve.models import hub
+from fmha_serve.models.checkpoint import hub
 from fmha_serve.models.families.registry import read_model_config
 from tests.config.checkpoints import LLAMA, write_checkpoint
 

@@ -5,9 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from fmha_serve.models import packed_products, packed_tilings
-from fmha_serve.models.linear import Norm
-from fmha_serve.models.packed_products import GpuPackedLinear
+from fmha_serve.models.products import packed_products, packed_tilings
+from fmha_serve.models.products.linear import Norm
+from fmha_serve.models.products.packed_products import GpuPackedLinear
 from tests.models.random_matrices import DEVICE, DTYPES, assert_close, normal, random_matrix
 
 SMALL = [

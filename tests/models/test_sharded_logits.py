@@ -14,15 +14,15 @@ from fmha_serve.core.collectives import Group
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models import gathered_experts
 from fmha_serve.models.calibration import calibrate, forward_in_stages
+from fmha_serve.models.checkpoint.weights import Checkpoint, RandomWeights
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.eagle3 import EagleModel
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.feed_forward import load_feed_forward
 from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.one_prompt import OnePrompt
+from fmha_serve.models.products.split_products import summed
 from fmha_serve.models.sharding import unsplittable
-from fmha_serve.models.split_products import summed
-from fmha_serve.models.weights import Checkpoint, RandomWeights
 from tests.engine.eagle_reference import Reference
 from tests.models import deepseek_models, expert_models
 from tests.models.kimi_reference import K3

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from fmha_serve.core.collectives import connect
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.core.mapping import Share
-from fmha_serve.models import tensor_files
+from fmha_serve.models.checkpoint import tensor_files
+from fmha_serve.models.checkpoint.weights import Checkpoint
 from fmha_serve.models.decoder import Decoder
 from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.mtp import MtpModel
 from fmha_serve.models.sharding import column_unit, unsplittable
-from fmha_serve.models.weights import Checkpoint
 from tests.models import deepseek_models, expert_models
 from tests.models.published import quantized, save, unfused
 from tests.models.thread_ranks import GPT_OSS_LAYOUTS, R1_LAYOUTS, every_rank, layout

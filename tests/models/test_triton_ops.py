@@ -15,10 +15,11 @@ from fmha_serve.core.device import detect_device
 from fmha_serve.kvcache.layout import PoolLayout
 from fmha_serve.kvcache.pools import allocate_pools
 from fmha_serve.kvcache.write import Destination
-from fmha_serve.models import linear, self_attention, torch_ops, triton_ops
+from fmha_serve.models import self_attention, torch_ops, triton_ops
 from fmha_serve.models.activation import activate
 from fmha_serve.models.feed_forward_spec import SWIGLU, ClampedSwiGlu, Situ
 from fmha_serve.models.head_transform import HeadTransform
+from fmha_serve.models.products import linear
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
 
@@ -118,8 +119,8 @@ from fmha_serve.kvcache.write import Destination
 from fmha_serve.models import triton_ops as ops
 from fmha_serve.models.feed_forward_spec import Situ
 from fmha_serve.models.head_transform import HeadTransform
-from fmha_serve.models.matrix import Matrix, WeightFormat
-from fmha_serve.models.packed_products import GpuPackedLinear
+from fmha_serve.models.products.matrix import Matrix, WeightFormat
+from fmha_serve.models.products.packed_products import GpuPackedLinear
 from tests.backends.compile_only import compile_without_running
 
 built = []
@@ -137,7 +138,7 @@ matrix = Matrix(WeightFormat.MXFP4, *(torch.zeros(32, width, dtype=torch.uint8) 
 for num_tokens in (1, 3):
     GpuPackedLinear(matrix).gated(rows.new_zeros(num_tokens, 64), None)
 if sys.argv[1] == "90":
-    from fmha_serve.models.hopper_linear import HopperLinear, Norm
+    from fmha_serve.models.products.hopper_linear import HopperLinear, Norm
 
     for num_tokens in (1, 2, 512):
         HopperLinear(rows.new_zeros(256, 4096)).gated(rows.new_zeros(num_tokens, 4096), Norm(rows[0], 1e-6))

@@ -4,8 +4,8 @@ from safetensors.torch import load_file, save_file
 
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.kvcache.manager import KVCacheManager
-from fmha_serve.models import tensor_files
-from fmha_serve.models.weights import Checkpoint
+from fmha_serve.models.checkpoint import tensor_files
+from fmha_serve.models.checkpoint.weights import Checkpoint
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
 

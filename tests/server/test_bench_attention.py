@@ -7,7 +7,7 @@ from fmha_serve.core.device import CPU, describe_gpu
 from fmha_serve.selector import measure
 from fmha_serve.selector.cells import Cell, random_cells
 from fmha_serve.selector.costs import cache_bytes, flops
-from fmha_serve.server import bench_attention
+from fmha_serve.server.bench import attention as bench_attention
 from fmha_serve.server.cli import main
 
 LAYER = LayerSpec(4, 2, 16)

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fmha_serve.server.bench_report import Timing, summarize
-from fmha_serve.server.bench_trace import Span, group_of, share_out
+from fmha_serve.server.bench.report import Timing, summarize
+from fmha_serve.server.bench.trace import Span, group_of, share_out
+from fmha_serve.server.bench.workload import parse_workload
 from fmha_serve.server.cli import main
-from fmha_serve.server.workload import parse_workload
 from tests.server.process import write_config
 
 TEXT = Path(__file__).with_name("harbour.txt")

@@ -7,7 +7,7 @@ import torch
 import fmha_serve.server
 from fmha_serve.selector import ceiling
 from fmha_serve.selector.ceiling_kernel import block_sums
-from fmha_serve.server.plot import draw, figure_of
+from fmha_serve.server.bench.plot import draw, figure_of
 from tests.config.checkpoints import run_cli
 
 TINY = ("bench", "attention", "2x64", "1x0+32", "--heads", "4/2", "--head_size", 32, "--library", "sdpa")
@@ -62,7 +62,7 @@ def test_a_bad_file_name_is_refused_before_measuring(tmp_path, capsys, name, mes
 
 def test_a_missing_matplotlib_is_reported_before_measuring(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "fmha_serve.server.plot")
+    monkeypatch.delitem(sys.modules, "fmha_serve.server.bench.plot")
     monkeypatch.delattr(fmha_serve.server, "plot")
     outcome = run_cli(capsys, *TINY, "--plot", tmp_path / "a.png")
     assert (outcome.status, outcome.out) == (2, "") and "pip install matplotlib" in outcome.err

@@ -1,0 +1,1 @@
+"""Conversations into prompts, and replies into reasoning, content and tool calls."""

@@ -1,0 +1,1 @@
+"""Builds kernels ahead of the first request, and keeps them for the next start."""

@@ -1,0 +1,1 @@
+"""Structured output: schemas into grammars, and grammars into masks over the logits."""

@@ -1,0 +1,1 @@
+"""Logits into tokens and their log-probabilities."""

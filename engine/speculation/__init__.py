@@ -1,0 +1,1 @@
+"""The drafters, whose tokens the target verifies."""

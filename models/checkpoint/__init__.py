@@ -1,0 +1,1 @@
+"""Finds and reads a checkpoint's tensors, or makes random ones."""
