@@ -104,7 +104,7 @@ class SamplingParams:
         for kind, ranges in ((Integral, _INTEGER_RANGES), (Real, _REAL_RANGES)):
             for name, (low, high) in ranges.items():
                 if getattr(self, name) is not None or name not in _OPTIONAL:
-                    _check_number(name, getattr(self, name), kind, low, high)
+                    object.__setattr__(self, name, _number(name, getattr(self, name), kind, low, high))
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {brief(getattr(self, name))}.", name)
@@ -128,16 +128,15 @@ class SamplingParams:
         _check_collection("stop", stops, Sequence, MAX_STOPS)
         if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
             raise RequestError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH} characters.", "stop")
-        for name, kind in (("stop_token_ids", Sequence), ("logit_bias", Mapping)):
-            _check_collection(name, getattr(self, name), kind, MAX_LISTED_TOKENS)
-            for token in getattr(self, name):
-                _check_number(name, token, Integral, 0, _LARGEST_COUNT, "Each token id in ")
-        for bias in self.logit_bias.values():
-            _check_number("logit_bias", bias, Real, -100, 100, "Each bias in ")
+        stop_tokens = _token_ids("stop_token_ids", self.stop_token_ids, Sequence)
+        biased = _token_ids("logit_bias", self.logit_bias, Mapping)
+        biases = (
+            _number("logit_bias", each, Real, -100, 100, "Each bias in ") for each in self.logit_bias.values()
+        )
         # Copies, so that the caller cannot change what has been checked.
         object.__setattr__(self, "stop", tuple(stops))
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "stop_token_ids", stop_tokens)
+        object.__setattr__(self, "logit_bias", dict(zip(biased, biases, strict=True)))
 
     @property
     def is_greedy(self) -> bool:
@@ -158,11 +157,19 @@ class SamplingParams:
         return choice
 
 
-def _check_number(name: str, value: object, kind: type, low: float, high: float, lead: str = "") -> None:
+def _number(name: str, value: Any, kind: type, low: float, high: float, lead: str = "") -> Any:
+    """As Python's own int or float: NumPy's would overflow in a seed's arithmetic, and cross to no rank."""
     # NaN fails both comparisons.
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
         noun = "an integer" if kind is Integral else "a number"
         raise RequestError(f"{lead}{name} must be {noun} from {low} to {high}, not {brief(value)}.", name)
+    # NumPy compares a bound in the value's own precision, so its 0.01 can be less than ours.
+    return int(value) if kind is Integral else float(min(max(float(value), low), high))
+
+
+def _token_ids(name: str, tokens: Any, kind: type) -> tuple[int, ...]:
+    _check_collection(name, tokens, kind, MAX_LISTED_TOKENS)
+    return tuple(_number(name, token, Integral, 0, _LARGEST_COUNT, "Each token id in ") for token in tokens)
 
 
 def _check_collection(name: str, value: object, kind: type, most: int) -> None:

@@ -2,6 +2,7 @@ import itertools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import transformers
 
@@ -41,6 +42,18 @@ def test_token_ids_need_no_tokenizer(bare):
     assert bare.generate([1, 2, 3], params[0]) == first
     assert bare.generate([]) == []
     assert all(route["calls"] > 0 for route in bare.routes()["routes"])
+
+
+def test_numpys_numbers_sample_as_pythons_do(bare):
+    def sampled(integer, real):
+        params = SamplingParams(
+            n=integer(2), seed=integer(7), max_tokens=integer(127), temperature=real(2), top_k=integer(100),
+            repetition_penalty=real(0.5), logit_bias={integer(9): real(1.5)}, stop_token_ids=[integer(3)],
+        )  # fmt: skip
+        return [choice.token_ids for choice in bare.generate([5, 6, 7], params).outputs]
+
+    assert sampled(np.int8, np.float16) == sampled(np.int64, np.float32) == sampled(int, float)
+    assert SamplingParams(repetition_penalty=np.float32(0.01)).repetition_penalty == 0.01
 
 
 def test_submitted_requests_join_those_that_run_and_outlast_a_call_of_generate(bare):
