@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fmha_serve import __version__
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.core.routes import format_layers
 from fmha_serve.engine.deployment import Deployment
+from fmha_serve.engine.parallel.exchange import all_gather
 from fmha_serve.models.model_config import ModelConfig
 from fmha_serve.selector.chain import VARIABLE
 
@@ -28,8 +28,7 @@ class Disagreement(FmhaServeError):
 
 def require_agreement(deployment: Deployment) -> None:
     """Every rank calls it, and all raise the same error."""
-    plans: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(plans, _facts(deployment))
+    plans = all_gather(_facts(deployment))
     differences = []
     for name in dict.fromkeys(name for plan in plans for name in plan):
         holders: dict[str, list[int]] = {}

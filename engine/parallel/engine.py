@@ -51,16 +51,15 @@ class ParallelEngine:
         if request_id in self._open:
             raise RequestError(f"Request {request_id} has not ended, so its id cannot be used again.")
         tokens, grammar = self.admission.checked_tokens(prompt, params), params.grammar
-        if grammar is not None or (params.seed is None and not params.is_greedy):
-            seed = secrets.randbits(64) if params.seed is None else params.seed
-            params = replace(params, seed=seed, grammar=None)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        params = replace(params, seed=seed, grammar=None, stop=(), response_format=None)
         replica = self._open.place(request_id, tokens, cache_salt)
-        add = messages.Add(request_id, replica, tokens, params, cache_salt)
+        add = messages.Add(request_id, replica, tokens.tobytes(), params, messages.text_to_bytes(cache_salt))
         if grammar is None:
             self._commands.append(add)
         else:
             self._compiling[request_id] = add
-            self._commands.append(messages.Compile(request_id, replica, grammar))
+            self._commands.append(messages.Compile(request_id, replica, messages.text_to_bytes(grammar)))
 
     def abort(self, request_id: int) -> None:
         if request_id in self._open:

@@ -1,10 +1,12 @@
 """What the caller's process and the ranks say to each other. Plain values with no torch in them.
 
 A *replica* is a set of ranks that hold the same requests: all of them, unless attention is data parallel.
+Questions and answers cross the network as typed MessagePack, which can hold no code.
 """
 
-from array import array
 from typing import Any, NamedTuple
+
+from msgspec import Struct, msgpack
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.engine.admission import Admission
@@ -23,42 +25,48 @@ class Job(NamedTuple):
     fills_kernel_dir: bool = False
 
 
-class Compile(NamedTuple):
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    """Users' text is in bytes, from `text_to_bytes`, since MessagePack's strings take no lone surrogate."""
+
+
+class Compile(_Message):
     """A request's grammar. The request is added only once this has been reported as compiled."""
 
     request_id: int
     replica: int
-    grammar: str
+    grammar: bytes
 
 
-class Add(NamedTuple):
+class Add(_Message):
     request_id: int
     replica: int
-    prompt: "array[int]"
+    prompt: bytes
+    """Of an `array("i")`."""
+
     params: SamplingParams
-    """With a seed if it draws, and with no grammar."""
+    """With a seed, and with no grammar or other text."""
 
-    cache_salt: str
+    cache_salt: bytes
 
 
-class Abort(NamedTuple):
+class Abort(_Message):
     request_id: int
 
 
 Command = Compile | Add | Abort
 
 
-class Step(NamedTuple):
+class Step(_Message):
     """Every rank obeys these, takes one step and answers with `Progress`."""
 
     commands: list[Command]
 
 
-class Inspect(NamedTuple):
+class Inspect(_Message):
     """Every rank answers with an `Inspection`."""
 
 
-class Progress(NamedTuple):
+class Progress(_Message):
     """Only one rank of each replica fills the lists."""
 
     outputs: list[StepOutput]
@@ -67,7 +75,7 @@ class Progress(NamedTuple):
     has_work: bool
 
 
-class Inspection(NamedTuple):
+class Inspection(_Message):
     routes: list[dict[str, Any]]
     gpu_bytes_used: int
 
@@ -75,3 +83,16 @@ class Inspection(NamedTuple):
 class Ready(NamedTuple):
     admission: Admission
     stats: EngineStats
+
+
+encode = msgpack.Encoder().encode
+decode_question = msgpack.Decoder(Step | Inspect).decode
+decode_answer = msgpack.Decoder(Progress | Inspection).decode
+
+
+def text_to_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def text_from_bytes(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from fmha_serve.core.collectives import Ranks, connect
 from fmha_serve.core.mapping import Axis, Mapping
+from fmha_serve.engine.parallel.exchange import all_gather
 from fmha_serve.engine.parallel.rendezvous import FOREVER
 
 logger = logging.getLogger(__name__)
@@ -41,10 +42,7 @@ class Peers:
     @classmethod
     def connect(cls, mapping: Mapping, *, is_gpu: bool) -> "Peers":
         """Every rank calls it."""
-        cards: list[Any] = [None] * mapping.world_size
-        dist.all_gather_object(
-            cards, str(torch.cuda.get_device_properties(0).uuid) if is_gpu else mapping.rank
-        )
+        cards = all_gather(str(torch.cuda.get_device_properties(0).uuid) if is_gpu else mapping.rank)
         backend = "nccl" if is_gpu and len(set(cards)) == len(cards) else "gloo"
         logger.info("Running %s: %d ranks over %s", mapping.name, mapping.world_size, backend)
         if len(set(cards)) < len(cards):

@@ -16,7 +16,7 @@ from typing import Any
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.engine.deployment import mapping_of
-from fmha_serve.engine.parallel.messages import STOPPED, Inspect, Job, Step
+from fmha_serve.engine.parallel.messages import STOPPED, Inspect, Job, Step, encode
 from fmha_serve.engine.parallel.torchrun import places_to_start, torchrun_place
 
 EXIT_WAIT_S = 30
@@ -58,7 +58,7 @@ class RankProcesses:
         if self._is_answer_due or self._verdict is not None:
             self.answer()
         with self._whole_message():
-            self._first_rank.send(question)
+            self._first_rank.send_bytes(encode(question))
             self._is_answer_due = True
         return self.answer()
 

@@ -4,13 +4,13 @@ import gc
 import logging
 import os
 import traceback
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
-import torch.distributed as dist
 
 from fmha_serve.core.errors import FmhaServeError
 from fmha_serve.core.mapping import Mapping
@@ -19,7 +19,7 @@ from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.engine import Engine
 from fmha_serve.engine.grammar.guides import Guide
 from fmha_serve.engine.outputs import FinishReason, StepOutput
-from fmha_serve.engine.parallel import messages
+from fmha_serve.engine.parallel import exchange, messages
 from fmha_serve.engine.parallel.agreement import Disagreement, require_agreement
 from fmha_serve.engine.parallel.peers import Peers, take_card
 from fmha_serve.engine.parallel.rendezvous import join_ranks
@@ -88,12 +88,9 @@ def _serve(rank: "_Rank", caller: Connection) -> NoReturn:
     if is_first:
         caller.send(messages.Ready(rank.engine.admission, rank.engine.stats))
     while True:
-        questions = [caller.recv() if is_first else None]
-        dist.broadcast_object_list(questions, 0)
-        question = questions[0]
+        question = messages.decode_question(exchange.broadcast(caller.recv_bytes() if is_first else b""))
         answer = rank.step(question.commands) if isinstance(question, messages.Step) else rank.inspect()
-        answers: list[Any] = [None] * mapping.world_size
-        dist.gather_object(answer, answers if is_first else None, 0)
+        answers = list(map(messages.decode_answer, exchange.gather(messages.encode(answer))))
         if is_first:
             caller.send(_by_replica(answers, mapping) if isinstance(question, messages.Step) else answers)
 
@@ -167,12 +164,11 @@ class _Rank:
     def _obey(self, command: messages.Command) -> None:
         match command:
             case messages.Compile(request_id, self.mapping.dp_rank, grammar) if self._speaks:
-                self._compiling[request_id] = self.engine.grammars.start(grammar)
+                self._compiling[request_id] = self.engine.grammars.start(messages.text_from_bytes(grammar))
             case messages.Add(request_id, self.mapping.dp_rank, prompt, params, cache_salt):
                 guide = self._guides.get(request_id)
-                self.engine.add(
-                    request_id, prompt, params, cache_salt, guide and cast(Guide, _Unfailing(guide))
-                )
+                tokens, salt = array("i", prompt), messages.text_from_bytes(cache_salt)
+                self.engine.add(request_id, tokens, params, salt, guide and cast(Guide, _Unfailing(guide)))
             case messages.Abort(request_id):
                 self.engine.abort(request_id)
                 self._compiling.pop(request_id, None)

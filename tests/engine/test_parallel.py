@@ -1,7 +1,9 @@
 """Ranks in real processes, over gloo, against one rank."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
+import numpy as np
 import pytest
 
 from fmha_serve.engine.sampling_params import SamplingParams
@@ -14,6 +16,7 @@ from tests.engine.warm_ranks import (
     padded_as_by_graphs,
     parallel_engine,
     preempting,
+    refusing_pickles,
 )
 from tests.models import deepseek_models
 from tests.models.tiny_models import assert_greedy, save_tiny_model
@@ -104,6 +107,24 @@ def test_a_pipeline_counts_each_layers_calls_once(qwen):
             row | {"passed_over": ours["passed_over"]}
             for row, ours in zip(alone.routes()["routes"], engine.routes()["routes"], strict=True)
         ]
+
+
+def test_any_valid_request_crosses_to_the_ranks_and_back_with_no_pickle(qwen):
+    class OurParams(SamplingParams):
+        """No rank can import it."""
+
+    folder, lone_surrogate = qwen[0], "\ud800"
+    biases = {np.int64(token): np.float32(token / 256) for token in range(256)}
+    params = [
+        OurParams(max_tokens=3, seed=np.uint64(2**64 - 1), stop=lone_surrogate, logit_bias=biases),
+        # Its answer outgrows the head of a message, as the step's question does.
+        greedy(3, prompt_logprobs=20, logit_bias=biases, response_format=MappingProxyType({"type": "text"})),
+    ]
+    prompts = [PROMPTS[0], PROMPTS[3]]
+    with parallel_engine(folder, refusing_pickles, **LAYOUTS["dep2"]) as engine:
+        results = generate(engine, prompts, params, salt=lone_surrogate)
+    assert_same(results, generate(start_engine(folder), prompts, params))
+    assert [len(each.top) for each in results[1].first.prompt_logprobs] == [20] * 69
 
 
 def test_ranks_agree_on_unseeded_draws_and_on_aborts(deepseek):

@@ -102,6 +102,12 @@ def grammars_failing_at_x():
     Guide.accept = accept_wrongly
 
 
+def refusing_pickles():
+    """Every collective of torch's for objects ends in this function."""
+    assert dist.distributed_c10d._tensor_to_object
+    dist.distributed_c10d._tensor_to_object = None
+
+
 def another_chain_on_rank_1():
     before(rank, "_start", lambda _, place: place.rank == 1 and os.environ.update(TLLM_FMHA_LIBS="sdpa"))
 
