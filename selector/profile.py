@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from fmha_serve.backends.registry import libraries
 from fmha_serve.config.values import Block, explain
-from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, Phase
+from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LatentHeads, LayerKind, Phase
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.selector.node import Node
@@ -37,6 +37,8 @@ class CaseKey(Block):
     page_size: PositiveInt
     kv_dtype: Dtype
     soft_cap: float | None = None
+    sparsity: BlockSparsity | None = None
+    latent: LatentHeads | None = None
 
     @classmethod
     def of(cls, case: AttentionCase) -> Self:

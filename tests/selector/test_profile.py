@@ -4,16 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fmha_serve.config.settings import Settings
+from fmha_serve.core.case import AttentionCase, BlockSparsity, Dtype, LatentHeads, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import describe_gpu
 from fmha_serve.core.errors import ConfigError, SetupError
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.selector.node import Node
-from fmha_serve.selector.profile import read_profile, write_profile
+from fmha_serve.selector.profile import CaseKey, Profile, TunedCase, read_profile, write_profile
 from tests.config.checkpoints import run_cli, write_checkpoint
 from tests.selector.routing import FA2, FA3, TRTLLM_GEN, XQA, served_by
 
@@ -110,6 +112,27 @@ def test_other_cases_keep_the_default_order_and_are_named(plan):
     deployment = plan(kv_cache_config={"layer_dtypes": {3: "nvfp4"}})
     assert served_by(deployment) == [FA3, FA2, "native", "native"]
     assert sum("does not cover target layer 3" in warning for warning in deployment.routes.warnings) == 2
+
+
+MLA = LayerSpec(16, 1, 576, kind=LayerKind.MLA, latent=LatentHeads(512, 128, 128))
+SPARSE = LayerSpec(16, 1, 128, kind=LayerKind.SPARSE, sparsity=BlockSparsity(128, 128, 16))
+
+
+@pytest.mark.parametrize(
+    ("layer", "other"),
+    [
+        (MLA, {"latent": LatentHeads(512, 192, 256)}),
+        (SPARSE, {"sparsity": replace(SPARSE.sparsity, top_blocks=32)}),
+        (SPARSE, {"sparsity": replace(SPARSE.sparsity, index_dtype=Dtype.FP8)}),
+    ],
+)
+def test_an_order_is_for_one_size_of_latent_or_index(tmp_path, layer, other):
+    case, path = AttentionCase(layer, Phase.PREFILL, 128, Dtype.BF16, H100), tmp_path / "profile.json"
+    tuned = TunedCase(case=CaseKey.of(case), order=("native",))
+    write_profile(Profile(node=Node.here(H100, "Example GPU"), cases=(tuned,)), path)
+    profile = read_profile(path)
+    assert profile.find(case) == tuned
+    assert profile.find(replace(case, layer=replace(layer, **other))) is None
 
 
 def test_no_profile_moves_the_route_that_sm107_requires(plan, monkeypatch):
