@@ -22,6 +22,8 @@ from fmha_serve.models.stream import Stream, load_stream, stream_width
 Tap = Callable[[int, torch.Tensor], object]
 """Is shown the residual stream before each layer, which overwrites it, and after the last."""
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 # By name, so that a model imports only the kinds that it has.
 _MIXERS = {
     LayerKind.GQA: "self_attention:SelfAttention",
@@ -91,11 +93,12 @@ class Decoder:
             self._head = joined(partial(self._load_head, weights), vocabulary, self.ranks.tensor)
 
     def _load_head(self, weights: Weights, rows: Share) -> Linear:
-        if not self.config.tie_word_embeddings:
-            return plain_linear(weights.read("lm_head.weight", rows, self.config.hidden_size))
-        if len(self.embedding):
-            return plain_linear(self.embedding[rows.as_slice])
-        return plain_linear(read_embedding(self.config, weights, rows))
+        config, shared = self.config, self.embedding[rows.as_slice]
+        if config.tie_word_embeddings and _HEAD not in weights:
+            return plain_linear(shared if len(self.embedding) else read_embedding(config, weights, rows))
+        # A fine-tune may train the head and leave the tie in config.json. Others store a mere copy.
+        stored = weights.read(_HEAD, rows, config.hidden_size)
+        return plain_linear(shared if config.tie_word_embeddings and torch.equal(stored, shared) else stored)
 
     @property
     def kv_scales(self) -> dict[int, tuple[float, float]]:
@@ -136,4 +139,6 @@ class Decoder:
 
 
 def read_embedding(config: ModelConfig, weights: Weights, rows: Size) -> torch.Tensor:
-    return weights.read("model.embed_tokens.weight", rows, config.hidden_size)
+    # Of two tied tensors, a checkpoint may keep either.
+    is_in_head = config.tie_word_embeddings and _EMBEDDING not in weights and _HEAD in weights
+    return weights.read(_HEAD if is_in_head else _EMBEDDING, rows, config.hidden_size)

@@ -6,6 +6,8 @@ from fmha_serve.core.errors import ConfigError
 from fmha_serve.kvcache.manager import KVCacheManager
 from fmha_serve.models.checkpoint import tensor_files
 from fmha_serve.models.checkpoint.weights import Checkpoint
+from fmha_serve.models.decoder import Decoder
+from fmha_serve.models.families.registry import read_model_config
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.models.tiny_models import assert_greedy, save_tiny_model
 
@@ -15,6 +17,10 @@ ATTENTION = "model.layers.1.self_attn"
 
 def save_with(folder, changes):
     save_tiny_model("llama", folder)
+    change_tensors(folder, changes)
+
+
+def change_tensors(folder, changes):
     tensors = load_file(folder / "model.safetensors") | changes
     kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, folder / "model.safetensors")
@@ -25,6 +31,21 @@ def test_a_sharded_checkpoint_loads(tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     [prompt] = random_prompts(20)
     assert_greedy(model, prompt, generate(start_engine(tmp_path), [prompt], greedy(4))[0].tokens)
+
+
+@pytest.mark.parametrize("stored", ["a copy", "another head", "the head alone"])
+def test_a_tied_checkpoint_may_store_its_head(tmp_path, stored):
+    model = save_tiny_model("qwen3-tied-window", tmp_path)
+    if stored == "another head":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.roll(1, 0))
+    dropped = {"model.embed_tokens.weight": None} if stored == "the head alone" else {}
+    change_tensors(tmp_path, {"lm_head.weight": model.lm_head.weight.data} | dropped)
+    weights = Checkpoint([tmp_path / "model.safetensors"], torch.float32, torch.device("cpu"))
+    decoder, hidden = Decoder(read_model_config(str(tmp_path)), weights), torch.eye(64)
+    assert torch.equal(decoder.embedding, model.model.embed_tokens.weight)
+    assert torch.equal(decoder.logits(hidden), model.lm_head(hidden))
+    decoder.embedding.zero_()  # a head that equals it takes no memory of its own
+    assert decoder.logits(hidden).any() == (stored == "another head")
 
 
 def test_tensors_arrive_whole_through_many_threads_and_chunks(tmp_path, monkeypatch):
