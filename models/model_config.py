@@ -27,7 +27,8 @@ from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.models.feed_forward_spec import DenseSpec, FeedForwardSpec
 
-SERVED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
+SERVED_ROPE_TYPES = ("default", *SCALED_ROPE_TYPES)
 
 TEXT_MODEL_PREFIX = "language_model."
 """Starts the names of the text model's modules, where a checkpoint also holds an image encoder."""
@@ -64,6 +65,15 @@ class Rope(Section):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leaves_nothing_to_guess(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        if nested := [key for key, value in keys.items() if isinstance(value, dict)]:
+            raise ValueError(f"this family has one RoPE for all layers, not one for {' and '.join(nested)}")
+        if keys.get("rope_type") in SCALED_ROPE_TYPES and "factor" not in keys:
+            raise ValueError(f"RoPE scaling of type {keys['rope_type']!r} needs a factor")
+        return keys
 
 
 class WeightFormat(StrEnum):
@@ -128,7 +138,10 @@ class Quantization(Section):
 
 
 class ModelConfig(Section):
-    """A dense decoder with grouped-query attention, RMS norms and a SwiGLU MLP."""
+    """A dense decoder with grouped-query attention, RMS norms and a SwiGLU MLP.
+
+    Where no tensor's shape would show a wrong value, a key is required or has transformers' default.
+    """
 
     qk_norm: ClassVar[bool] = False
     """Each query and key head is normed before RoPE."""
@@ -156,6 +169,7 @@ class ModelConfig(Section):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    is_causal: bool = True
     max_position_embeddings: PositiveInt
     rope: Rope = Field(validation_alias="rope_parameters")
     dtype: ModelDtype = None
@@ -242,6 +256,8 @@ class ModelConfig(Section):
             features.append(f"{self.architecture} ({self.missing_support})")
         elif self.hidden_act not in self.activations:
             features.append(f"the activation {self.hidden_act!r}")
+        if not self.is_causal:
+            features.append("attention that is not causal")
         if self.rope.rope_type not in SERVED_ROPE_TYPES:
             features.append(f"RoPE scaling of type {self.rope.rope_type!r}")
         if formats := sorted(self.quantization.formats - set(WeightFormat)):

@@ -73,7 +73,7 @@ class DeepSeekV2(LatentModel):
     moe_layer_freq: PositiveInt = 1
     moe_intermediate_size: PositiveInt
     n_routed_experts: PositiveInt
-    n_shared_experts: NonNegativeInt = 0
+    n_shared_experts: NonNegativeInt = 2
     num_experts_per_tok: PositiveInt
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
@@ -91,7 +91,7 @@ class DeepSeekV2(LatentModel):
         )
 
     def unserved(self) -> list[str]:
-        features = super().unserved()
+        features = [*super().unserved(), *["biases in shared experts"] * self.mlp_bias]
         if (self.scoring_func, self.topk_method) not in self.routings:
             features.append(f"scoring_func {self.scoring_func!r} with topk_method {self.topk_method!r}")
         return features
@@ -113,6 +113,11 @@ class DeepSeekV3(DeepSeekV2):
     )
     routings = (("sigmoid", "noaux_tc"),)
 
+    first_k_dense_replace: NonNegativeInt = 3
+    n_shared_experts: NonNegativeInt = 1
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    routed_scaling_factor: PositiveFloat = 2.5
     scoring_func: str = "sigmoid"
     topk_method: str = "noaux_tc"
     norm_topk_prob: bool = True

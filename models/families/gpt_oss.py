@@ -2,16 +2,23 @@
 
 from collections.abc import Iterator
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.core.case import Dtype, LayerKind, LayerSpec
 from fmha_serve.models.families.targets import BLACKWELL, MULTI_GPU_LAYOUTS, Facts, Target, TargetFamily
 from fmha_serve.models.feed_forward_spec import ClampedSwiGlu, ExpertsSpec, FeedForwardSpec, Routing
-from fmha_serve.models.model_config import LayerType, WeightFormat
+from fmha_serve.models.model_config import LayerType, Rope, WeightFormat
 
 # On SM90 the products of a few tokens take in both the norm and the bias, which is faster still.
 KERNELS = FamilyKernels("fmha_gpt_oss", "fmha_serve.models.fused.gpt_oss", ("norm_and_add_bias",), BLACKWELL)
+
+
+class GptOssRope(Rope):
+    rope_type: str
+    """Required, since transformers takes a config without it for YaRN."""
+
+    rope_theta: PositiveFloat = 150000.0
 
 
 class GptOss(TargetFamily):
@@ -25,10 +32,12 @@ class GptOss(TargetFamily):
     head_dim: PositiveInt = 64
     attention_bias: bool = True
     rms_norm_eps: PositiveFloat = 1e-5
+    rope: GptOssRope = Field(validation_alias="rope_parameters")
     sliding_window: PositiveInt
     layer_types: tuple[LayerType, ...]
     num_local_experts: PositiveInt
     num_experts_per_tok: PositiveInt
+    swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
 
     @property
@@ -52,5 +61,5 @@ class GptOss(TargetFamily):
 
     def feed_forward(self, number: int) -> FeedForwardSpec:
         routing = Routing(self.num_experts_per_tok, router="router", has_bias=True)
-        activation = ClampedSwiGlu(self.swiglu_limit)  # although hidden_act says silu
+        activation = ClampedSwiGlu(self.swiglu_limit, self.swiglu_alpha)  # although hidden_act says silu
         return ExpertsSpec(self.num_local_experts, self.intermediate_size, routing, activation, is_fused=True)

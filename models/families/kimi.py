@@ -58,6 +58,7 @@ class Kimi(LatentModel):
 
     activations = ("silu", "situ")
 
+    rms_norm_eps: PositiveFloat = 1e-5
     linear_attn_config: LinearAttention
     mla_use_nope: Literal[True] = True
     mla_use_output_gate: bool = False
@@ -67,17 +68,17 @@ class Kimi(LatentModel):
 
     attn_res_is_persistent: bool = True
 
-    first_k_dense_replace: NonNegativeInt = 0
+    first_k_dense_replace: NonNegativeInt = 1
     moe_layer_freq: PositiveInt = 1
     moe_intermediate_size: PositiveInt
     num_experts: PositiveInt
     num_experts_per_token: PositiveInt
-    num_shared_experts: NonNegativeInt = 0
+    num_shared_experts: NonNegativeInt = 1
     num_expert_group: PositiveInt = 1
     topk_group: PositiveInt = 1
     moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
     moe_renormalize: bool = True
-    routed_scaling_factor: PositiveFloat = 1.0
+    routed_scaling_factor: PositiveFloat = 2.446
     routed_expert_hidden_size: PositiveInt | None = None
     latent_moe_use_norm: bool = False
     activation_situ_beta: PositiveFloat = 4.0

@@ -21,7 +21,7 @@ from fmha_serve.models.feed_forward_spec import (
     FeedForwardSpec,
     Routing,
 )
-from fmha_serve.models.model_config import Section
+from fmha_serve.models.model_config import Rope, Section
 from fmha_serve.selector.rules import HYBRID_CACHE, MINIMAX_M3_MSA
 
 KERNELS = FamilyKernels(msa.KERNELS.namespace, "fmha_serve.models.fused.minimax_m3", ("write_with_index",))
@@ -50,6 +50,10 @@ class SparseAttention(Section):
     indexer_kv_dtype: Literal["bf16", "fp8"] = "bf16"
 
 
+class MiniMaxM3Rope(Rope):
+    rope_theta: PositiveFloat = 5e6
+
+
 class MiniMaxM3(TargetFamily):
     target = Target(
         "minimax_m3",
@@ -64,6 +68,7 @@ class MiniMaxM3(TargetFamily):
     required_page_size = 128  # a page is one block of its sparse attention
 
     head_dim: PositiveInt = 128
+    rope: MiniMaxM3Rope = Field(validation_alias="rope_parameters")
     sparse_attention_config: SparseAttention = SparseAttention()
     moe_layer_freq: tuple[bool, ...] | None = None
     dense_intermediate_size: PositiveInt = 12288

@@ -40,6 +40,9 @@ class Qwen3(Qwen):
 
 
 class Qwen3Moe(Qwen3):
+    head_dim: PositiveInt
+    """Unlike Qwen3's, it follows from the hidden size unless it is stated."""
+
     num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: PositiveInt
     moe_intermediate_size: PositiveInt

@@ -53,8 +53,10 @@ def completed(keys: Tree, generation: Tree, modelopt: Tree) -> Tree:
         "partial_rotary_factor": keys.get("partial_rotary_factor"),
         "original_max_position_embeddings": keys.get("max_position_embeddings"),
     }
+    # transformers lets this one overrule the block.
+    outer = {"original_max_position_embeddings": keys.get("original_max_position_embeddings")}
     return keys | {
-        "rope_parameters": _without_unset(rope) | _without_unset(keys.get("rope_parameters", {})),
+        "rope_parameters": merged(*map(_without_unset, (rope, keys.get("rope_parameters", {}), outer))),
         "eos_token_ids": [*_listed(keys.get("eos_token_id")), *_listed(generation.get("eos_token_id"))],
         "is_target": False,
         "quantization": _quantization(modelopt.get("quantization", {}) | keys.get("quantization_config", {})),

@@ -7,7 +7,7 @@ import transformers
 from fmha_serve.core.errors import ConfigError
 from fmha_serve.models.checkpoint import hub
 from fmha_serve.models.families.registry import read_model_config
-from tests.config.checkpoints import LLAMA, write_checkpoint
+from tests.config.checkpoints import LLAMA, M3, write_checkpoint
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 2.0, "high_freq_factor": 5.0}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 3}
@@ -29,6 +29,7 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers"
         ("Mistral", {"head_dim": 32, "layer_types": ["full_attention", "sliding_attention"] * 2}),
         ("Qwen2", {"sliding_window": 16, "max_window_layers": 0}),
         ("Qwen2", {**WINDOWS, "rope_scaling": {"type": "yarn", "factor": 4.0}}),
+        ("Qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 64}),
         ("Qwen3", {**WINDOWS, "layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size": 64}),
     ],
 )
@@ -59,6 +60,61 @@ def test_old_and_new_spellings_read_as_transformers_reads_them(tmp_path, family,
         rope = {key: value for key, value in reference.rope_parameters.items() if key != "type"}
         assert rope.items() <= config.rope.model_dump().items()
         assert (config.dtype, config.unserved()) == ("bf16", [])
+
+
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+DEEPSEEK = LATENT | EXPERTS | {"n_routed_experts": 16}
+KDA = {"num_heads": 2, "head_dim": 32, "kda_layers": [1, 2, 3], "full_attn_layers": [4]}
+KIMI = LATENT | {"moe_intermediate_size": 64, "num_experts": 8, "num_experts_per_token": 2}
+GPT_OSS = EXPERTS | {"num_local_experts": 4, "sliding_window": 8, "layer_types": ["full_attention"] * 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("Qwen3Moe", EXPERTS | {"num_experts": 4, "hidden_size": 64}),
+        ("GptOss", GPT_OSS | {"rope_scaling": {"rope_type": "yarn", "factor": 32.0}}),
+        ("DeepseekV2", DEEPSEEK),
+        ("DeepseekV3", DEEPSEEK),
+        ("KimiLinear", KIMI | {"linear_attn_config": KDA}),
+        ("MiniMaxM3VL", M3["text_config"]),
+    ],
+)
+def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, family, keys):
+    keys = LLAMA | keys | {"architectures": [f"{family}ForCausalLM"]}
+    ours = read_model_config(write_checkpoint(tmp_path / "terse", keys))
+    filled = getattr(transformers, f"{family}ForCausalLM").config_class(**keys)
+    filled.save_pretrained(tmp_path / "filled")
+    theirs = read_model_config(str(tmp_path / "filled"))
+    assert (ours.rms_norm_eps, ours.rope, ours.layers()) == (
+        theirs.rms_norm_eps,
+        theirs.rope,
+        theirs.layers(),
+    )
+    assert list(map(ours.feed_forward, range(4))) == list(map(theirs.feed_forward, range(4)))
+    if family == "Qwen3Moe":  # its head size is not saved
+        assert ours.head_dim == 8
+
+
+def test_gpt_oss_takes_the_slope_of_its_activation(tmp_path):
+    keys = GPT_OSS | {"architectures": ["GptOssForCausalLM"], "swiglu_alpha": 0.5}
+    model = write_checkpoint(tmp_path, **keys, rope_scaling={"rope_type": "default"})
+    assert read_model_config(model).feed_forward(0).activation.alpha == 0.5
+
+
+@pytest.mark.parametrize(
+    ("keys", "feature"),
+    [
+        ({"is_causal": False}, "attention that is not causal"),
+        (
+            DEEPSEEK | {"architectures": ["DeepseekV2ForCausalLM"], "mlp_bias": True},
+            "biases in shared experts",
+        ),
+    ],
+)
+def test_a_switch_that_the_decoder_lacks_is_named(tmp_path, keys, feature):
+    assert read_model_config(write_checkpoint(tmp_path, **keys)).unserved() == [feature]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +209,12 @@ def test_declared_quantization(tmp_path, declared, weights, kv_cache):
         (json.dumps({**LLAMA, "num_key_value_heads": 3}), r"\nnum_attention_heads \(8\) is not a multiple"),
         (json.dumps({**LLAMA, "head_dim": 15}), r"head size \(15\) is odd"),
         (json.dumps({**LLAMA, "rope_scaling": "yarn"}), "wrong shape"),
+        (json.dumps({**LLAMA, "rope_scaling": {"type": "yarn", "factor": None}}), "'yarn' needs a factor"),
+        (json.dumps({**LLAMA, "rope_parameters": {"full_attention": {}}}), "not one for full_attention"),
+        (
+            json.dumps({**LLAMA, **GPT_OSS, "architectures": ["GptOssForCausalLM"]}),
+            "rope_type: field required",
+        ),
         ("{}", "names no architecture"),
         ("[]", "must hold a JSON object"),
         ('{\n"a": 1,,', "line 2"),
