@@ -166,7 +166,7 @@ def test_a_request_that_offers_another_protocol_keeps_its_body(server, tokens, s
     if sending == "in chunks":
         body, framing = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body), "Transfer-Encoding: chunked"
     lines = ["POST /v1/completions HTTP/1.1", f"Connection: {tokens}", "Upgrade: h2c", framing]
-    lines += ["Content-Type: application/json", f"Authorization: Bearer {KEY}"]
+    lines += ["Host: localhost", "Content-Type: application/json", f"Authorization: Bearer {KEY}"]
     with closing(connect(server)) as client:
         for _ in range(1 if "close" in tokens else 2):
             if sending == "after the head":

@@ -61,8 +61,8 @@ def sending(server, data):
 
 def request_bytes(**fields):
     body = json.dumps({"prompt": [1, 2, 3]} | fields)
-    head = f"POST {PATH} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    return f"{head}\r\n\r\n{body}".encode()
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"POST {PATH} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
 
 def wait_until_empty(server):
