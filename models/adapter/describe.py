@@ -39,12 +39,16 @@ def describe(keys: dict[str, Any], architecture: str) -> dict[str, Any]:
     try:
         config = transformers_config(keys)
         text = config.get_text_config(decoder=True)
-        file = Path(inspect.getfile(type(text)))
-        source = file.with_name(file.name.replace("configuration", "modeling")).read_text(encoding="utf-8")
-        obstacles = list(dict.fromkeys(_obstacles(config, text, source)))
         causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "")
+        # Some types are only a configuration for another's modules, as InternLM3 is for Llama's.
+        alike = (each for each, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == causal_class)
+        own_source = _source(type(text))
+        source = own_source or "".join(_source(CONFIG_MAPPING[each]) for each in alike)
+        obstacles = list(dict.fromkeys(_obstacles(config, text, source)))
         is_multimodal = text is not config and architecture.endswith("ForConditionalGeneration")
-        if not causal_class or not (is_multimodal or architecture.lower() == causal_class.lower()):
+        is_borrowing = not own_source and architecture.endswith("ForCausalLM")
+        is_listed = is_multimodal or is_borrowing or architecture.lower() == causal_class.lower()
+        if not (causal_class and is_listed):
             obstacles.insert(0, "transformers does not list it as a causal language model")
         return {"obstacles": obstacles} if obstacles else _fields(text, source)
     except Exception as error:  # a configuration class is a program, and may fail in any way
@@ -54,7 +58,25 @@ def describe(keys: dict[str, Any], architecture: str) -> dict[str, Any]:
 def transformers_config(keys: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    return CONFIG_MAPPING[keys["model_type"]].from_dict(json.loads(json.dumps(keys)))  # it edits them
+    copy = json.loads(json.dumps(keys), object_hook=_special_float)  # it edits them
+    config = CONFIG_MAPPING[keys["model_type"]].from_dict(copy)
+    text = config.get_text_config(decoder=True)
+    # That is among an image's tokens alone, and would tie the masks' rules to one prompt.
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
+        text.use_bidirectional_attention = None
+    return config
+
+
+def _special_float(keys: dict[str, Any]) -> Any:
+    """`save_pretrained` writes an infinity or a NaN as an object."""
+    return float(keys["__float__"]) if keys.keys() == {"__float__"} else keys
+
+
+def _source(config_class: type) -> str:
+    """Of the modules that lie beside it. It may have none."""
+    file = Path(inspect.getfile(config_class))
+    modules = file.with_name(file.name.replace("configuration", "modeling"))
+    return modules.read_text(encoding="utf-8") if modules.is_file() else ""
 
 
 def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
@@ -63,8 +85,7 @@ def _obstacles(config: Any, text: Any, source: str) -> Iterator[str]:
     kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if others := sorted(set(kinds) - _ATTENDING_LAYERS):
         yield f"it has layers of type {', '.join(others)}"
-    # Some models do so only among an image's tokens, and say "vision".
-    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None)
     may_encode = "create_bidirectional_mask" in source and "config.is_decoder" in source
     is_encoder = may_encode and not getattr(text, "is_decoder", True)
     if is_bidirectional or is_encoder or not getattr(text, "is_causal", True):

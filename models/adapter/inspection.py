@@ -11,7 +11,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from fmha_serve.backends.sdpa.kernel import BACKENDS
 from fmha_serve.core.case import LayerSpec
 from fmha_serve.core.errors import FmhaServeError, SetupError
-from fmha_serve.models.adapter.modules import SERVING, Call, load_modules, rule_of, run_sequence, run_tokens
+from fmha_serve.models.adapter.modules import (
+    SERVING,
+    Call,
+    body_of,
+    detach_body,
+    load_modules,
+    rule_of,
+    run_head,
+    run_sequence,
+    run_tokens,
+)
 from fmha_serve.models.calibration import sample_tokens
 from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.adapted import Adapted, refusal
@@ -70,7 +80,9 @@ def _obstacles(model: Any, config: Adapted) -> Iterator[str]:
 
     model.set_attn_implementation(SERVING)
     positions = torch.arange(len(tokens), device=model.device)
-    found = run_tokens(model, tokens, positions, apart).logits[:, 0].float()
+    body = detach_body(model)  # as it will be served
+    found = run_head(model, run_tokens(body, tokens, positions, apart).last_hidden_state[:, 0]).float()
+    body_of(model).forward = body
     if any(call.mask is not None for call in apart.calls):
         yield "it builds its own attention mask"
     tolerance = max(1e-4, 2 * torch.finfo(model.dtype).eps)

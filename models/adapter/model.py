@@ -11,7 +11,7 @@ from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.kvcache.write import write_kv
 from fmha_serve.models import calibration
 from fmha_serve.models.adapter.inspection import Recorder, load_inspected, logit_scale, waits_for_device
-from fmha_serve.models.adapter.modules import Call, body_of, run_tokens
+from fmha_serve.models.adapter.modules import Call, detach_body, run_head, run_tokens
 from fmha_serve.models.checkpoint.weights import Weights
 from fmha_serve.models.families.adapted import Adapted
 from fmha_serve.models.head_transform import HeadTransform
@@ -29,7 +29,7 @@ class AdaptedModel:
         self._head = model = load_inspected(config, weights)
         self.is_capturable = self.device.type != "cuda" or not waits_for_device(model)
         self.embedding: torch.Tensor = model.get_input_embeddings().weight
-        self._body = _detach_body(model)
+        self._body = detach_body(model)
 
     def forward(
         self,
@@ -44,8 +44,7 @@ class AdaptedModel:
         return hidden if rows is None else hidden[rows]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._head(inputs_embeds=hidden[None], use_cache=False).logits[0]
-        return logits
+        return run_head(self._head, hidden)
 
     @torch.no_grad()
     def calibrate(self, layers: Sequence[CachedLayer]) -> None:
@@ -82,15 +81,3 @@ class AdaptedModel:
             query = query * factor
         write_kv(*attention.destination(index), key, call.value)
         return attention.read(index, query, call.options["s_aux"].float() if spec.has_sinks else None)
-
-
-def _detach_body(model: Any) -> Any:
-    """Gives the body's forward pass, and leaves `model` to run its head alone, on `inputs_embeds`.
-
-    Heads scale, cap or cut their logits in the model's own `forward`, so `lm_head` would not do.
-    """
-    body = body_of(model)
-    forward, zero = body.forward, torch.zeros(1, dtype=torch.int64, device=model.device)
-    output_type = type(run_tokens(forward, zero, zero, lambda call: call.query))
-    body.forward = lambda *_, inputs_embeds, **__: output_type(last_hidden_state=inputs_embeds)
-    return forward

@@ -63,7 +63,25 @@ def load_modules(config: Adapted, weights: Weights) -> Any:
 
 def body_of(model: Any) -> Any:
     """The module that the head calls for its hidden states."""
-    return getattr(model.base_model, "decoder", model.base_model)
+    base = model.model if model.base_model is model else model.base_model  # Llama 4 misnames its base
+    return getattr(base, "decoder", base)
+
+
+def detach_body(model: Any) -> Any:
+    """Gives the body's forward pass, and leaves `model` to `run_head`.
+
+    Heads scale, cap or cut their logits in the model's own `forward`, so `lm_head` would not do.
+    """
+    body = body_of(model)
+    forward, zero = body.forward, torch.zeros(1, dtype=torch.int64, device=model.device)
+    output_type = type(run_tokens(forward, zero, zero, lambda call: call.query))
+    body.forward = lambda *_, inputs_embeds, **__: output_type(last_hidden_state=inputs_embeds)
+    return forward
+
+
+def run_head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+    return logits
 
 
 def run_tokens(forward: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> Any:

@@ -49,6 +49,12 @@ CONFIGS = {
     "gpt_neox": _SIZES,
     "mixtral": _GROUPED | {"num_local_experts": 4},
     "granite": _GROUPED | {"attention_multiplier": 0.5, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+    # Its `base_model` is the model itself.
+    "llama4_text": _GEMMA
+    | {"attn_temperature_tuning": False, "layer_types": ["full_attention"] * 2, "moe_layers": []}
+    | {"intermediate_size_mlp": 96},
+    # Its config.json holds an infinity.
+    "granitemoehybrid": _GROUPED | {"layer_types": ["attention"] * 2, "num_local_experts": 0},
 }
 
 

@@ -18,7 +18,7 @@ from fmha_serve.models.checkpoint.hub import WEIGHT_INDEX, weight_files
 from fmha_serve.models.checkpoint.weights import RandomWeights
 from fmha_serve.models.families.registry import read_model_config
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
-from tests.engine.oracle import PLATFORM, assert_serves_like, logits_by, logprob_errors
+from tests.engine.oracle import PLATFORM, assert_matches, assert_serves_like, logits_by, logprob_errors
 from tests.models.adapted_models import CONFIGS, save_adapted
 from tests.models.tiny_models import save_tiny_model
 from tests.server.process import environment
@@ -28,6 +28,31 @@ from tests.server.process import environment
 def test_it_matches_transformers(model_type, tmp_path):
     model = save_adapted(model_type, tmp_path)
     assert_serves_like(logits_by(model), tmp_path, max_seq_len=112)
+
+
+def needs(model_type):
+    return pytest.mark.skipif(model_type not in transformers.CONFIG_MAPPING, reason="transformers is too old")
+
+
+def assert_prompt_matches(model, folder):
+    prompts = random_prompts(40)
+    results = generate(start_engine(folder, **PLATFORM), prompts, greedy(8, logprobs=20))
+    assert_matches(logits_by(model), prompts, results)
+
+
+@needs("internlm3")
+def test_a_type_that_borrows_its_modules_is_served_under_its_published_name(tmp_path):
+    model = save_adapted("internlm3", tmp_path)
+    rename = {"architectures": ["InternLM3ForCausalLM"]}
+    write_config(tmp_path, json.loads((tmp_path / "config.json").read_text()) | rename)
+    assert_prompt_matches(model, tmp_path)
+
+
+@needs("gemma4_unified")
+def test_attention_both_ways_within_images_is_no_obstacle(tmp_path):
+    text = CONFIGS["gemma"] | {"use_bidirectional_attention": "vision", "global_head_dim": 64}
+    model = save_adapted("gemma4_unified", tmp_path, text_config=text | {"sliding_window": 24})
+    assert_prompt_matches(model, tmp_path)
 
 
 def test_an_adapted_model_drafts_beyond_its_own_context(tmp_path):
@@ -186,6 +211,13 @@ def test_tokens_that_meet_outside_attention_are_found_out(tmp_path, monkeypatch)
     save_adapted("olmo", tmp_path)
     monkeypatch.setattr(transformers.models.olmo.modeling_olmo.OlmoMLP, "forward", lambda _, x: x.cumsum(1))
     with pytest.raises(SetupError, match="tokens meet outside attention"):
+        with_random_weights(read_model_config(str(tmp_path)))
+
+
+def test_a_head_that_cannot_run_apart_from_its_body_is_refused(tmp_path, monkeypatch):
+    save_adapted("olmo", tmp_path)
+    monkeypatch.setattr(transformers.OlmoForCausalLM, "base_model", property(lambda model: model.lm_head))
+    with pytest.raises(SetupError, match=r"OlmoForCausalLM.*does not load and run"):
         with_random_weights(read_model_config(str(tmp_path)))
 
 
