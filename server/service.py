@@ -28,6 +28,10 @@ logger = logging.getLogger(__name__)
 LINGER_S = 2
 """How long a server that has failed its requests stays up, so that clients and probes learn why."""
 
+HANG_UP_S = 1
+"""How long an exiting server waits for clients to read that their requests failed. Below `LINGER_S`, when
+uvicorn would cancel what is left, with a traceback and a 500 for each."""
+
 
 class _HttpServer(uvicorn.Server):
     """uvicorn's own handler would cut streams off with no last event, and end the process by the signal."""
@@ -88,10 +92,19 @@ class Service:
         self._dispatcher.close("The engine has died, and the server is exiting. Its log has the cause.")
         await asyncio.sleep(LINGER_S)
         self._http.config.timeout_graceful_shutdown = LINGER_S
-        self._http.should_exit = True
+        self._exit(hang_up_s=HANG_UP_S)
 
     def _drain(self) -> None:
         grace_s = 0 if self._http.should_exit else self._settings.drain_timeout_s
         logger.info("Stopping. Open requests have %d s to finish; a second signal ends them.", grace_s)
         asyncio.get_running_loop().call_later(grace_s, self._dispatcher.close, "The server is shutting down.")
+        self._exit(hang_up_s=grace_s + HANG_UP_S)
+
+    def _exit(self, hang_up_s: float) -> None:
         self._http.should_exit = True
+        asyncio.get_running_loop().call_later(hang_up_s, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """A client that is still sending its request, or is not reading, cannot be given a 503."""
+        for connection in list(self._http.server_state.connections):
+            connection.transport.abort()

@@ -23,6 +23,7 @@ from tests.server.process import (
     wait_for,
     write_config,
 )
+from tests.server.test_pressure import request_bytes, sending
 
 ENDLESS = 1_000_000
 """More tokens than any test could wait for."""
@@ -94,6 +95,22 @@ def test_a_signal_lets_open_requests_finish_and_a_second_ends_them(tmp_path):
         assert "Traceback" not in server.log and has_ended(engine)
         with pytest.raises(httpx.TransportError):
             server.http.get("/health")
+
+
+def test_a_second_signal_hangs_up_on_clients_that_are_slow_to_send_or_to_read(tmp_path):
+    request = request_bytes(max_tokens=ENDLESS, n=128, stream=True)
+    with (
+        standing_in(tmp_path) as server,
+        sending(server, request[:-1]) as unfinished,
+        sending(server, request),
+    ):
+        server.wait_for_load(running=128)
+        complete(server, max_tokens=500)  # Meanwhile the unread stream fills its socket.
+        server.process.terminate()
+        wait_for(lambda: "Stopping" in server.log)
+        server.process.terminate()
+        assert server.process.wait(DEADLINE_S) == 0
+        assert unfinished.recv(1024) == b"" and "ERROR" not in server.log
 
 
 def test_a_hung_engine_ends_with_a_killed_server_and_the_port_is_free_at_once(tmp_path):
