@@ -27,8 +27,12 @@ class Detokenizer:
 
         self._textless: set[int] = set()
         context = list(after[-_CONTEXT_TOKENS:])
-        # A stream that starts inside a character would repeat the context once the character is whole.
-        self._restart([] if self._decode(context).endswith(HALF_A_CHARACTER) else context)
+        ending = self._decode(context)
+        # A stream that starts inside a character would repeat the context once the character is whole, and
+        # one that starts after no text would drop the space. Any letter stands for the text before.
+        if ending.endswith(HALF_A_CHARACTER) or (not ending and len(after) > len(context)):
+            context = tokenizer.encode("a", add_special_tokens=False).ids
+        self._restart(context)
 
     def push(self, token_id: int) -> str:
         """The text that this token completes: nothing while a character is still missing bytes."""

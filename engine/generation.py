@@ -31,7 +31,7 @@ class CompletionOutput:
     """One for each token, if they were asked for."""
 
     text_offsets: list[int] = field(default_factory=list)
-    """How many characters had been decoded before each token, if logprobs were asked for."""
+    """Where in the text each token starts, if logprobs were asked for."""
 
     finish_reason: str | None = None
     stop_reason: str | int | None = None
@@ -70,6 +70,7 @@ class Choice:
         self._wants_offsets = params.logprobs is not None or params.prompt_logprobs is not None
         self._is_plain = not (params.stop or self._wants_offsets)
         self._stops = StopScanner(params.stop, include_stop=params.include_stop_str_in_output)
+        self._codec = codec
         self._detokenizer = None
         if codec is not None:
             self._detokenizer = codec.detokenizer(
@@ -133,10 +134,12 @@ class Choice:
                 return
 
     def _decode(self, token: int, is_text: bool) -> None:
-        if self._detokenizer is None:
+        if self._codec is None or self._detokenizer is None:
             return
         is_last = self.finish_reason is not None
         piece = self._detokenizer.push(token) if is_text else ""
+        if self._wants_offsets:
+            self._untaken.text_offsets[-1] += self._codec.offset_in(piece, token)
         if is_last:
             piece += self._detokenizer.flush()
         self._num_characters += len(piece)

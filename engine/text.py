@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -98,8 +98,14 @@ class TextCodec:
     def token_offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where in the text each of its tokens starts."""
         [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
-        # An added token has no place of its own.
-        return list(accumulate((start for start, _ in encoding.offsets), max))
+        # Some tokenizers leave a token's space out of its span, so it starts where the one before ends.
+        starts = (min(start, end) for (_, end), (start, _) in pairwise([(0, 0), *encoding.offsets]))
+        return list(accumulate(starts, max))  # An added token has no place of its own.
+
+    def offset_in(self, piece: str, token_id: int) -> int:
+        """Where a token starts in the text that it releases, which may begin with a broken character."""
+        own = self.spellings[token_id].text
+        return len(piece) - len(own) if piece.endswith(own) else 0
 
     def ending_of(self, token_ids: Sequence[int]) -> str:
         """The last few words of a prompt, with special tokens and without trailing blanks."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import add
 from pathlib import PurePath
 from reprlib import repr as brief
 
@@ -113,12 +114,12 @@ def _echo(
         if not wants_offsets:
             return Echo(prompt, ())
         return Echo(prompt, codec.token_offsets(prompt, add_special_tokens=request.add_special_tokens))
-    pieces = [""] * len(token_ids)
-    if codec:
-        detokenizer = codec.detokenizer(skip_special_tokens=request.skip_special_tokens is not False)
-        pieces = list(map(detokenizer.push, token_ids))
-        pieces[-1] += detokenizer.flush()
-    return Echo("".join(pieces), [0, *accumulate(map(len, pieces[:-1]))] if wants_offsets else ())
+    if codec is None:
+        return Echo("", [0] * len(token_ids) if wants_offsets else ())
+    detokenizer = codec.detokenizer(skip_special_tokens=request.skip_special_tokens is not False)
+    pieces = list(map(detokenizer.push, token_ids))
+    offsets = map(add, accumulate(map(len, pieces), initial=0), map(codec.offset_in, pieces, token_ids))
+    return Echo("".join(pieces) + detokenizer.flush(), list(offsets) if wants_offsets else ())
 
 
 def _admit_chat(request: ChatRequest, intake: Intake, model_id: str, spellings: Spellings) -> Reply:

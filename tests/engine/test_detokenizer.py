@@ -3,10 +3,12 @@ from itertools import cycle, islice
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.decoders import DecodeStream
+from transformers import TokenizersBackend
 
 from fmha_serve.engine.detokenizer import Detokenizer, StopScanner
+from fmha_serve.engine.text import TextCodec
 
 CORPUS = ["the cat sat on the mat", "naïve café", "日本語のテキスト", "🙂 ok 🙃"]
 
@@ -31,6 +33,7 @@ def sentencepiece():
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
+    tokenizer.add_special_tokens(["<s>"])
     return tokenizer
 
 
@@ -100,9 +103,26 @@ def test_no_run_of_tokens_piles_up_in_the_stream(tokenizer, run, monkeypatch):
     assert 0 < num_waiting <= 16
 
 
-def test_a_continuation_keeps_its_first_space():
-    prompt, rest = SENTENCEPIECE.encode("a").ids, SENTENCEPIECE.encode("cat").ids
-    assert streamed(SENTENCEPIECE, rest, after=prompt) == " cat"
+@pytest.mark.parametrize("prompt", ["a", "a🙂\n", "a日日", "a\ufffd", "a" + "<s>" * 4])
+def test_a_continuation_keeps_its_first_space(prompt):
+    assert (
+        streamed(SENTENCEPIECE, SENTENCEPIECE.encode("cat").ids, after=SENTENCEPIECE.encode(prompt).ids)
+        == " cat"
+    )
+
+
+def test_the_first_word_of_a_text_gains_no_space():
+    start = [SENTENCEPIECE.token_to_id("<s>")]
+    assert streamed(SENTENCEPIECE, SENTENCEPIECE.encode("cat").ids, after=start) == "cat"
+
+
+@pytest.mark.parametrize("trims", [False, True])
+def test_a_prompts_token_starts_at_its_space(trims):
+    tokenizer = byte_level()
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=trims)  # GPT-NeoX's does.
+    codec = TextCodec(TokenizersBackend(tokenizer_object=tokenizer))
+    # the, cat, a lone space, sat, and the three bytes of one character
+    assert codec.token_offsets("the cat  sat龘", add_special_tokens=True) == [0, 3, 7, 8, 12, 12, 12]
 
 
 @given(ANY_TOKENS, ANY_TOKENS)

@@ -106,6 +106,18 @@ def test_text_is_the_one_shot_decode_even_of_broken_characters(server, tokenizer
 
 
 @both_modes
+def test_a_token_after_a_broken_character_has_its_own_offset(server, tokenizer, stream):
+    half, [cat] = tokenizer.encode("龘")[0], tokenizer.encode(" cat")
+    fields = {"logit_bias": {half: 100, cat: 100}, "frequency_penalty": 2, "seed": 0}
+    [choice], _ = complete(server, stream, [half, cat], echo=True, logprobs=0, **fields)
+    text, logprobs = choice["text"], choice["logprobs"]
+    offsets = [
+        at for token, at in zip(logprobs["tokens"], logprobs["text_offset"], strict=True) if token == " cat"
+    ]
+    assert text.count("\ufffd cat") > 1 and offsets == [found.start() for found in re.finditer(" cat", text)]
+
+
+@both_modes
 def test_stops_agree_with_substring_matching(server, tokenizer, stream):
     [free], _ = complete(server, seed=3, max_tokens=20)
     prefixes = [tokenizer.decode(free["token_ids"][:count]) for count in range(21)]
