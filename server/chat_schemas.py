@@ -54,7 +54,7 @@ class Message(Schema):
     @field_validator("content", mode="wrap")
     @classmethod
     def _check_content(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        return one_complaint(value, handler, "a string or a list of text parts")
+        return one_complaint(value, handler, "a string or a list of text parts, each with only type and text")
 
     @model_validator(mode="after")
     def _check_role(self) -> "Message":
@@ -99,7 +99,7 @@ class ChatRequest(GenerationRequest):
     tools: Tools = Field([])
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     thinking_token_budget: int | None = None
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=MAX_DOCUMENTS)] = Field([])
     add_generation_prompt: bool = True

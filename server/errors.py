@@ -51,14 +51,15 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         case RequestError():
             return ApiError(400, str(error), error.param)
         case RequestValidationError():
-            return _explain(error.errors()[0])
+            # A `Schema` reads nothing past an unknown name, so a field that follows one only seems missing.
+            return _explain(min(error.errors(), key=lambda fault: fault["type"] == "missing"))
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}.")
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
 def _explain(fault: dict[str, Any]) -> ApiError:
-    """Pydantic's first complaint, with its place in the body."""
+    """One of pydantic's complaints, with its place in the body."""
     place = fault["loc"][1:]
     if fault["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON: {fault['ctx']['error']} at character {place[0]}.")

@@ -31,10 +31,14 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _INERT_VALUES: dict[str, tuple[object, ...]] = {
     "annotations": ([],),
     "early_stopping": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
     "include_obfuscation": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
     "priority": (0,),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory",),
     "return_context_logits": (False,),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True, False),  # Only tokenizers written in Python ever added any.
@@ -42,6 +46,7 @@ _INERT_VALUES: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "top_p_min": (0,),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
     # SGLang's gateway adds these to each request that it forwards.
     "continue_final_message": (False,),
     "no_stop_trim": (False,),

@@ -1,11 +1,13 @@
 """Conversations to prompts, and which parsers a template gets."""
 
 import json
+from typing import get_args
 
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types import ReasoningEffort
 
 from fmha_serve.config.chat_formats import REASONING_FORMATS, TOOL_FORMATS
 from fmha_serve.config.settings import Settings
@@ -53,6 +55,13 @@ def test_the_default_parsers_read_what_the_template_writes(folder, family):
     tokens = codec.encode(f"<|python_tag|>{reply}", add_special_tokens=False, max_seq_len=999)
     pieces = list(map(detokenizer.push, tokens))
     assert read(chat(codec, tools=TOOLS).layout, pieces) == ("", "", [("weather_alarm", '{"on": true}')])
+
+
+@pytest.mark.parametrize("effort", get_args(get_args(ReasoningEffort)[0]))
+def test_each_effort_that_the_openai_client_has_reaches_a_template_that_takes_any(folder, effort):
+    chat_template = codec_of(folder, "{{ reasoning_effort }}").chat
+    variables = ChatRequest(messages=MESSAGES, reasoning_effort=effort).template_variables(chat_template)
+    assert chat_template.render(MESSAGES, variables=variables) == effort
 
 
 def test_the_settings_replace_the_default_parsers(folder):

@@ -311,6 +311,8 @@ def test_values_that_ask_for_nothing_are_accepted(server):
     inert = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "top_p": None}
     inert["stream_options"] = {"continuous_usage_stats": False, "include_obfuscation": False}
     inert |= {"best_of": 1, "echo": False, "no_stop_trim": False, "separate_reasoning": True, "user": "a"}
+    inert |= {"functions": [], "function_call": "none", "verbosity": "medium"}
+    inert |= {"prompt_cache_retention": "in_memory", "prompt_cache_options": {"mode": "implicit"}}
     assert chat(server, seed=6, **inert)[0] == chat(server, seed=6)[0]
     assert chat(server, max_tokens=None, max_completion_tokens=3)[1]["completion_tokens"] == 3
 
