@@ -157,7 +157,7 @@ class SamplingParams:
         return choice
 
 
-def _number(name: str, value: Any, kind: type, low: float, high: float, lead: str = "") -> Any:
+def _number(name: str, value: Any, kind: Any, low: float, high: float, lead: str = "") -> Any:
     """As Python's own int or float: NumPy's would overflow in a seed's arithmetic, and cross to no rank."""
     # NaN fails both comparisons.
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:

@@ -25,7 +25,7 @@ class Job(NamedTuple):
     fills_kernel_dir: bool = False
 
 
-class _Message(Struct, frozen=True, tag=True, array_like=True):
+class _Message(Struct, tag=True, array_like=True):
     """Users' text is in bytes, from `text_to_bytes`, since MessagePack's strings take no lone surrogate."""
 
 

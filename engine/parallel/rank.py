@@ -90,7 +90,7 @@ def _serve(rank: "_Rank", caller: Connection) -> NoReturn:
     while True:
         question = messages.decode_question(exchange.broadcast(caller.recv_bytes() if is_first else b""))
         answer = rank.step(question.commands) if isinstance(question, messages.Step) else rank.inspect()
-        answers = list(map(messages.decode_answer, exchange.gather(messages.encode(answer))))
+        answers: list[Any] = list(map(messages.decode_answer, exchange.gather(messages.encode(answer))))
         if is_first:
             caller.send(_by_replica(answers, mapping) if isinstance(question, messages.Step) else answers)
 
