@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, cast
 
@@ -96,7 +97,8 @@ class Intake:
             codec.chat.check_tool_format()
         prompt: Prompt | None = prompt_token_ids
         if prompt is None:
-            prompt = codec.chat.render(
+            render = partial(
+                codec.chat.render,
                 messages,
                 tools=tools if calls else (),  # A model that sees tools would call them as text.
                 documents=documents,
@@ -104,6 +106,10 @@ class Intake:
                 variables=chat_template_kwargs,
                 response_format=params.response_format,
             )
+            prompt = render()
+            if codec.chat.guards_control_tokens:
+                self._check_guarded(prompt, codec, add_special_tokens)
+                prompt = render(tokenize=True)
         token_ids = self._admit(prompt, params, add_special_tokens)
 
         reasoning = codec.chat.reasoning_format
@@ -125,6 +131,15 @@ class Intake:
         budget = budget and min(budget, self.admission.max_seq_len)
         params = self._constrained(params, reply_grammar(layout, answer_rule, budget, codec.added_tokens))
         return ChatGeneration(token_ids, params, codec.showing_markers, layout)
+
+    def _check_guarded(self, text: str, codec: TextCodec, add_special_tokens: bool) -> None:
+        if add_special_tokens:
+            raise RequestError(
+                "add_special_tokens cannot be used with a tokenizer that sets sanitize_control_tokens.",
+                "add_special_tokens",
+            )
+        # transformers would tokenise a hopeless prompt whole. This refuses it early.
+        codec.encode(text, add_special_tokens=False, max_seq_len=self.admission.max_seq_len)
 
     def _constrained(self, params: SamplingParams, grammar: str | None) -> SamplingParams:
         """The engine knows only `grammar`."""

@@ -59,6 +59,9 @@ class ChatTemplate:
         self._source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._words = frozenset(re.findall(r"\w+", self._source))
         self._options = frozenset(inspect.signature(tokenizer.apply_chat_template).parameters)
+        self.guards_control_tokens = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        """The checkpoint wants those in a message read as text. Only token ids can tell them from its own."""
+
         self.knows_tools = self.mentions("tools") and self.mentions("tool_calls")
         tool_parser = self._tool_parser() if tool_parser == AUTO else tool_parser
         reasoning_parser = self._reasoning_parser() if reasoning_parser == AUTO else reasoning_parser
@@ -101,8 +104,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
         response_format: Mapping[str, Any] | None = None,
-    ) -> str:
-        """The prompt for a conversation. transformers runs the template in Jinja's sandbox."""
+        tokenize: bool = False,
+    ) -> Any:
+        """The prompt, as text or token ids. transformers runs the template in Jinja's sandbox."""
         if not self._source:
             raise RequestError(
                 "This model has no chat template. Start it with chat_template set, or send a plain prompt.",
@@ -131,17 +135,17 @@ class ChatTemplate:
             )
             tools = ()
         try:
-            prompt = self._tokenizer.apply_chat_template(
+            return self._tokenizer.apply_chat_template(
                 plain,
                 tools=[dict(tool) for tool in tools] or None,
                 documents=[dict(document) for document in documents] or None,
                 add_generation_prompt=add_generation_prompt,
-                tokenize=False,
+                tokenize=tokenize,
+                return_dict=False,
                 **(variables or {}),
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
-        return str(prompt)
 
     def _tool_parser(self) -> str:
         if TOOL_FORMATS["deepseek_v3"].opener in self._source:
