@@ -54,7 +54,11 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
             # A `Schema` reads nothing past an unknown name, so a field that follows one only seems missing.
             return _explain(min(error.errors(), key=lambda fault: fault["type"] == "missing"))
         case HTTPException():
-            return ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}.")
+            routed = ApiError(
+                error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}."
+            )
+            routed.headers = error.headers  # a 405's `Allow`
+            return routed
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
