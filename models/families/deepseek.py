@@ -54,7 +54,7 @@ class LatentModel(TargetFamily):
 
     def _latent_layer(self) -> LayerSpec:
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
-        if self.rope.rope_type != "default" and self.rope.mscale_all_dim:
+        if self.rotary_dim and self.rope.rope_type != "default" and self.rope.mscale_all_dim:
             scale *= (1 + 0.1 * self.rope.mscale_all_dim * math.log(max(self.rope.factor, 1))) ** 2
         # All heads share one cached vector: the latent, then the rotary part of the key.
         width = self.kv_lora_rank + self.qk_rope_head_dim

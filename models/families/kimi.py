@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, Self
 
 from pydantic import (
+    AliasChoices,
     Field,
     NegativeFloat,
     NonNegativeInt,
@@ -73,11 +74,13 @@ class Kimi(LatentModel):
     moe_intermediate_size: PositiveInt
     num_experts: PositiveInt
     num_experts_per_token: PositiveInt
-    num_shared_experts: NonNegativeInt = 1
-    num_expert_group: PositiveInt = 1
+    num_shared_experts: NonNegativeInt = Field(
+        1, validation_alias=AliasChoices("num_shared_experts", "n_shared_experts")
+    )
+    num_expert_group: PositiveInt = Field(1, validation_alias=AliasChoices("num_expert_group", "n_group"))
     topk_group: PositiveInt = 1
     moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
-    moe_renormalize: bool = True
+    moe_renormalize: bool = Field(True, validation_alias=AliasChoices("moe_renormalize", "norm_topk_prob"))
     routed_scaling_factor: PositiveFloat = 2.446
     routed_expert_hidden_size: PositiveInt | None = None
     latent_moe_use_norm: bool = False

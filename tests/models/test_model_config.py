@@ -97,6 +97,20 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, family
         assert ours.head_dim == 8
 
 
+def test_kimi_takes_the_names_of_transformers_and_no_scale_from_rope(tmp_path):
+    keys = KIMI | {"architectures": ["KimiLinearForCausalLM"], "linear_attn_config": KDA}
+    keys |= {"n_group": 2, "norm_topk_prob": False, "n_shared_experts": 3}
+    yarn = {"type": "yarn", "factor": 4.0, "mscale_all_dim": 1.0}
+    config = read_model_config(write_checkpoint(tmp_path, **keys, rope_scaling=yarn))
+    experts = config.feed_forward(1)
+    assert (experts.routing.groups.count, experts.routing.renormalises, experts.shared_width) == (
+        2,
+        False,
+        192,
+    )
+    assert config.layers()[3].softmax_scale == 192**-0.5
+
+
 def test_gpt_oss_takes_the_slope_of_its_activation(tmp_path):
     keys = GPT_OSS | {"architectures": ["GptOssForCausalLM"], "swiglu_alpha": 0.5}
     model = write_checkpoint(tmp_path, **keys, rope_scaling={"rope_type": "default"})
