@@ -1,4 +1,4 @@
-"""What a process that runs an engine for its parent does first, and how its end is told. No torch."""
+"""The signals and memory of a process that runs an engine for its parent, and its end. No torch."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def ignore_stop_signals() -> None:
@@ -27,8 +28,14 @@ def limit_malloc_arenas() -> None:
 
     With grammars compiled on many threads, memory would creep up for tens of thousands of requests.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
+def give_back_free_memory() -> None:
+    """glibc keeps what is freed in the midst of its heap, so memory would stay at its last peak."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def fate_of(status: int | None) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import FmhaServeError, RequestError
+from fmha_serve.engine.child_process import give_back_free_memory
 from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.deployment import plan_deployment
 from fmha_serve.engine.outputs import FinishReason, StepOutput
@@ -65,13 +66,17 @@ class Worker:
     def run(self) -> None:
         engine = self._engine
         self._send(link.Ready(engine.admission, self._is_gpu, engine.stats, self._inspect()))
-        reported_steps = 0
+        reported_steps = trimmed_steps = 0
         while True:
-            if self._arrivals.poll(0 if engine.has_work or self._unsent else HEARTBEAT_MS):
+            is_idle = not (engine.has_work or self._unsent)
+            if self._arrivals.poll(HEARTBEAT_MS if is_idle else 0):
                 if not (data := self._connection.recv(link.READ_BYTES)):
                     return
                 for command in chain.from_iterable(self._unframer.feed(data)):
                     self._obey(command)
+            elif is_idle and trimmed_steps != reported_steps:  # after a quiet heartbeat, so none waits for it
+                trimmed_steps = reported_steps
+                give_back_free_memory()
             started = time.perf_counter()
             outputs = engine.step() if engine.has_work else []
             # An engine that has work and takes no step stays silent, so that it counts as stalled.

@@ -10,11 +10,13 @@ import json
 import random
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
 import aiohttp
 
+from fmha_serve.server.engine_worker import HEARTBEAT_MS
 from tests.engine.chat_models import TOOLS, as_format
 from tests.server.process import DEADLINE_S, serving, wait_for
 from tests.server.scripted_model import write_scripted_model
@@ -169,8 +171,11 @@ def at_rest(server):
 
 def run(server, capacity, num_requests):
     rng, outcomes, levels = random.Random(0), Counter(), []
-    for _ in range(ROUNDS):
+    for number in range(1, ROUNDS + 1):
         outcomes += asyncio.run(mix(server, rng, num_requests // ROUNDS, capacity // 2))
+        if number in (ROUNDS // 2, ROUNDS):  # these are compared, once the engine has given back what is free
+            at_rest(server)
+            time.sleep(3 * HEARTBEAT_MS / 1000)
         levels.append(at_rest(server))
         print(outcomes.total(), levels[-1], flush=True)
     print("Soak:", dict(outcomes))

@@ -208,10 +208,10 @@ def test_a_short_soak_and_a_burst_leave_nothing_behind(server):
     soak.run(server, capacity=CAPACITY, num_requests=400)
 
 
-def test_the_log_holds_no_key_and_no_traceback(server):
-    assert "marker" not in server.log and "Traceback" not in server.log
-
-
 def test_a_wrong_method_is_told_the_right_one(server):
     reply = server.http.get("/v1/completions")
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
+
+
+def test_the_log_holds_no_key_and_no_traceback(server):
+    assert "marker" not in server.log and "Traceback" not in server.log
