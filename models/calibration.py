@@ -8,8 +8,8 @@ Latent and recurrent layers are left as they are.
 
 The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
 model's outlier channels are much the same for any input. All ranks make that pass together, and each
-fits the heads that it has. Under Helix, ranks merge results that each has made of its own pages, so their
-values are only scaled.
+fits the heads that it has, to a range that is taken over all heads: so every layout caches the same numbers.
+Under Helix, ranks merge results that each has made of its own pages, so their values are only scaled.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from typing import Protocol, TypeVar, cast
 import numpy as np
 import torch
 
+from fmha_serve.core.collectives import Group
 from fmha_serve.kvcache.codecs import E4M3_MAX
 from fmha_serve.kvcache.manager import CachedLayer
 from fmha_serve.models import one_prompt, torch_ops
@@ -87,17 +88,19 @@ def calibrate(
     positions = torch.arange(NUM_TOKENS, device=model.device)
     turns = model.rotary.turns(spread_positions(model.config.context_length, model.device) - positions)
     turns /= turns[0, 0].real.item()  # the first does not turn, so that is YaRN's gain, which the heads have
-    fitted = []
+    fitted, sharers = [], model.ranks.tensor
 
     def observe(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         if index in quantized:
             attention = model.layers[index - first].attention
             assert isinstance(attention, SelfAttention)
             heads, kv_heads = torch_ops.rotate(torch.cat([query, key], 1).float(), turns), key.shape[1]
-            peak = _peak(attention, heads[:, -kv_heads:], 0)
+            peak = _peak(attention, heads[:, -kv_heads:], 0, sharers)
             # A learned sink's logit would not move with the others.
-            transform = fit_keys(heads, kv_heads, centres=not quantized[index].has_sinks, peak=peak)
-            fitted.append((attention, transform, _fit_values(attention, value.float())))
+            transform = fit_keys(
+                heads, kv_heads, centres=not quantized[index].has_sinks, peak=peak, sharers=sharers
+            )
+            fitted.append((attention, transform, _fit_values(attention, value.float(), sharers)))
 
     run = forward or partial(forward_in_stages, cast(Decoder, model))
     run(
@@ -168,9 +171,17 @@ def _value_readers(attention: SelfAttention, kv_heads: int, dim: int) -> torch.T
 
 
 def fit_keys(
-    heads: torch.Tensor, kv_heads: int, *, centres: bool, peak: torch.Tensor | float = STORED_PEAK
+    heads: torch.Tensor,
+    kv_heads: int,
+    *,
+    centres: bool,
+    peak: torch.Tensor | float = STORED_PEAK,
+    sharers: Group | None = None,
 ) -> HeadTransform:
-    """`heads` is FP32 [token, queries | keys, dim]. `centres` needs a softmax that a shift leaves alone."""
+    """`heads` is FP32 [token, queries | keys, dim]. `centres` needs a softmax that a shift leaves alone.
+
+    `sharers` are the ranks that split the layer's heads. Each of them calls it.
+    """
     queries, keys = heads[:, :-kv_heads].unflatten(1, (kv_heads, -1)), heads[:, -kv_heads:]
 
     def mean(rows: torch.Tensor) -> torch.Tensor:
@@ -179,17 +190,18 @@ def fit_keys(
     centre = mean(keys).nan_to_num(0, 0, 0) if centres else torch.zeros_like(keys[0])
     centred = keys - centre
     gain = _balance(mean(centred.square()), queries)
-    gain = _fit_range(gain, centred, peak)
+    gain = _fit_range(gain, centred, peak, sharers)
     query_gain = inverse_gain(gain)[:, None].expand_as(queries[0]).flatten(0, 1)
     return HeadTransform(torch.cat([torch.zeros_like(query_gain), centre]), torch.cat([query_gain, gain]))
 
 
-def _fit_values(attention: SelfAttention, values: torch.Tensor) -> torch.Tensor:
+def _fit_values(attention: SelfAttention, values: torch.Tensor, sharers: Group) -> torch.Tensor:
+    peak = _peak(attention, values, 1, sharers)
     if not _can_transform_values(attention):
         # A power of two changes no rounding.
-        return _factor_to(_peak(attention, values, 1), values).log2().floor().exp2()
+        return _factor_to(peak, values, sharers).log2().floor().exp2()
     gain = _balance(values.square().mean(0), _value_readers(attention, *values.shape[1:]).float())
-    return _fit_range(gain, values, _peak(attention, values, 1))
+    return _fit_range(gain, values, peak, sharers)
 
 
 def _balance(power: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
@@ -204,21 +216,28 @@ def _balance(power: torch.Tensor, readers: torch.Tensor) -> torch.Tensor:
     return (theirs / ours).sqrt().sqrt().nan_to_num(1)
 
 
-def _peak(attention: SelfAttention, rows: torch.Tensor, side: int) -> torch.Tensor | float:
+def _peak(attention: SelfAttention, rows: torch.Tensor, side: int, sharers: Group) -> torch.Tensor | float:
     """What the largest of the keys (side 0) or values (1) becomes, before the cache divides by its scale."""
     if not attention.kv_scales:
         return STORED_PEAK
     # The scale may be a placeholder of 1, or have been calibrated for another format.
     scale = attention.kv_scales[side]
-    peak = rows.abs().max().clamp_max(E4M3_MAX * scale) / CHECKPOINT_HEADROOM
+    peak = _largest(rows, sharers).clamp_max(E4M3_MAX * scale) / CHECKPOINT_HEADROOM
     return peak.clamp_min(STORED_PEAK * scale)
 
 
-def _fit_range(gain: torch.Tensor, rows: torch.Tensor, peak: torch.Tensor | float) -> torch.Tensor:
+def _fit_range(
+    gain: torch.Tensor, rows: torch.Tensor, peak: torch.Tensor | float, sharers: Group | None
+) -> torch.Tensor:
     """Scaling here, and not by the cache's own scale, spares some libraries a pass over their output."""
-    return gain * _factor_to(peak, hadamard(rows * gain))
+    return gain * _factor_to(peak, hadamard(rows * gain), sharers)
 
 
-def _factor_to(peak: torch.Tensor | float, rows: torch.Tensor) -> torch.Tensor:
-    factor = peak / rows.abs().max()
+def _factor_to(peak: torch.Tensor | float, rows: torch.Tensor, sharers: Group | None) -> torch.Tensor:
+    factor = peak / _largest(rows, sharers)
     return torch.where(factor.isfinite() & (factor > 0), factor, 1)  # all zeros, or an overflow
+
+
+def _largest(rows: torch.Tensor, sharers: Group | None) -> torch.Tensor:
+    own = rows.abs().max()
+    return sharers.gather(own).max() if sharers and sharers.size > 1 else own

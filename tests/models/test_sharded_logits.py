@@ -296,6 +296,24 @@ def test_calibration_changes_no_logit_and_is_the_same_across_a_context(saved, mo
         assert all(map(torch.equal, cached[0], cached[1]))
 
 
+@pytest.mark.skipif(ON_GPU, reason="BF16 sums differ by more than this looks for")
+@pytest.mark.parametrize("scales", [None, (0.001, 0.001)], ids=["no scales", "the checkpoint's"])
+def test_split_heads_are_cached_as_on_one_rank(saved, scales):
+    """Otherwise a quantized cache would round other numbers in each layout, and give other tokens."""
+
+    def cached(ranks):
+        decoder, seen = Decoder(*opened(saved("llama"), ranks)), []
+        for layer in decoder.layers:
+            layer.attention.kv_scales = scales
+        calibrate(decoder, [CachedLayer(layer.index, layer.spec, Dtype.FP8) for layer in decoder.layers])
+        observer = OnePrompt(decoder, 8, lambda _, query, *both: seen.append(torch.stack(both)))
+        decoder.forward(TOKENS[:8], torch.arange(8), observer)
+        return torch.stack(seen)
+
+    (whole,), parts = on_every_rank("tp1", cached), on_every_rank("tp2", cached)
+    torch.testing.assert_close(torch.cat(parts, -2), whole, atol=1e-3 * whole.abs().max().item(), rtol=0)
+
+
 @pytest.mark.parametrize("name", ["tp4", "dep2"])
 def test_ranks_with_random_weights_agree(saved, name):
     config = read_model_config(str(saved("gpt-oss-mxfp4")))
