@@ -82,6 +82,7 @@ REASONING_FORMATS = {
             "low": {"thinking_effort": "low"},
             "high": {"thinking_effort": "high"},
             "xhigh": {"thinking_effort": "max"},
+            "max": {"thinking_effort": "max"},
         },
     ),
     HARMONY: ReasoningFormat(
