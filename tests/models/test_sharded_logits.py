@@ -3,6 +3,7 @@
 Each rank sees its whole prompt here. Under Helix that leaves out the merge, which has tests of its own.
 """
 
+import threading
 from functools import cache, partial
 from unittest import mock
 
@@ -101,7 +102,12 @@ def saved(tmp_path_factory):
         SAVERS[model](folder)
         return folder
 
-    return folder_of
+    def once(model):
+        with lock:  # ranks that ask at the same time would each save another model
+            return folder_of(model)
+
+    lock = threading.Lock()
+    return once
 
 
 def opened(folder, ranks):
