@@ -63,7 +63,7 @@ def test_a_bad_file_name_is_refused_before_measuring(tmp_path, capsys, name, mes
 def test_a_missing_matplotlib_is_reported_before_measuring(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "fmha_serve.server.bench.plot")
-    monkeypatch.delattr(fmha_serve.server, "plot")
+    monkeypatch.delattr(fmha_serve.server.bench, "plot")
     outcome = run_cli(capsys, *TINY, "--plot", tmp_path / "a.png")
     assert (outcome.status, outcome.out) == (2, "") and "pip install matplotlib" in outcome.err
 
