@@ -130,7 +130,8 @@ def test_a_drafter_with_the_targets_logits_is_always_accepted_even_when_sampling
     results = generate(perfect, PROMPTS[:3], params)
     assert_same_results(results[:2], generate(plain, PROMPTS[:2], params))
     assert perfect.stats.num_steps - before.num_steps == 1 + 12 // (1 + DRAFT_LEN)
-    assert perfect.stats.acceptance_length == 1 + DRAFT_LEN
+    verified = perfect.stats.num_verify_steps - before.num_verify_steps  # other tests share the engine
+    assert perfect.stats.num_accepted_tokens - before.num_accepted_tokens == verified * DRAFT_LEN > 0
 
 
 def test_stops_and_lengths_fall_anywhere_in_an_accepted_draft(perfect, plain):
