@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+EXIT_FIXABLE, EXIT_INTERRUPTED = 2, 130
+
 
 class FmhaServeError(Exception):
     """Its message says what was asked, why it cannot be done, and what to do instead."""

@@ -11,7 +11,7 @@ from typing import NoReturn
 from fmha_serve import __version__
 from fmha_serve.config import flags
 from fmha_serve.config.settings import Settings
-from fmha_serve.core.errors import ConfigError, FmhaServeError, did_you_mean
+from fmha_serve.core.errors import EXIT_FIXABLE, EXIT_INTERRUPTED, ConfigError, FmhaServeError, did_you_mean
 
 OVERVIEW = """\
 An OpenAI-compatible LLM server that takes trtllm-serve's flags and YAML.
@@ -35,7 +35,6 @@ BENCHMARKS = {
     "quality": "fmha_serve.server.bench.quality",
 }
 TRTLLM_ONLY_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "embeddings", "mm_embedding_serve")
-EXIT_FIXABLE, EXIT_INTERRUPTED = 2, 130
 
 
 class Parser(argparse.ArgumentParser):

@@ -40,6 +40,9 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.connection.close()
         self._process.join(EXIT_WAIT_S if self._is_ready else 0)
         self.kill()

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -158,6 +159,29 @@ def test_a_start_that_is_cut_short_leaves_nothing_behind(tmp_path, fault, number
         assert process.wait(DEADLINE_S) == status
     assert logged in log.read_text() and "Traceback" not in log.read_text()
     assert all(map(has_ended, children))
+
+
+SIGNALLED_IN_A_FINALIZER = """
+import runpy, signal, sys
+from fmha_serve.server import serve
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(number)
+
+number, serve.allow_many_connections = int(sys.argv.pop()), Garbage
+runpy.run_module("tests.server.stand_in_server", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_start_ends_on_a_signal_that_comes_where_python_drops_exceptions(tmp_path, number, status):
+    """As in the callbacks of every import. Were the signal lost, the engine's crash would give 1."""
+    (tmp_path / "crash").touch()
+    flags = [write_config(tmp_path), "--device", "cpu", "--port", "0", str(number.value)]
+    words = [sys.executable, "-c", SIGNALLED_IN_A_FINALIZER, *flags]
+    ended = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, timeout=DEADLINE_S)
+    assert (ended.returncode, ended.stderr) == (status, b"")
 
 
 def refusal(model, *flags, port=0, **variables):
