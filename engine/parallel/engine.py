@@ -7,7 +7,7 @@ it arrives or is aborted. So the ranks of a replica schedule alike without a wor
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from fmha_serve.core.errors import RequestError, SetupError
@@ -51,8 +51,9 @@ class ParallelEngine:
         if request_id in self._open:
             raise RequestError(f"Request {request_id} has not ended, so its id cannot be used again.")
         tokens, grammar = self.admission.checked_tokens(prompt, params), params.grammar
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        params = replace(params, seed=seed, grammar=None, stop=(), response_format=None)
+        params = messages.CheckedParams.of(
+            params, secrets.randbits(64) if params.seed is None else params.seed
+        )
         replica = self._open.place(request_id, tokens, cache_salt)
         add = messages.Add(request_id, replica, tokens.tobytes(), params, messages.text_to_bytes(cache_salt))
         if grammar is None:

@@ -4,7 +4,8 @@ A *replica* is a set of ranks that hold the same requests: all of them, unless a
 Questions and answers cross the network as typed MessagePack, which can hold no code.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
 
 from msgspec import Struct, msgpack
 
@@ -25,6 +26,19 @@ class Job(NamedTuple):
     fills_kernel_dir: bool = False
 
 
+class CheckedParams(SamplingParams):
+    """A request's parameters as the ranks get them: with a seed, and with no grammar or other text."""
+
+    @classmethod
+    def of(cls, params: SamplingParams, seed: int) -> Self:
+        values = {each.name: getattr(params, each.name) for each in fields(cls)}
+        values.update(seed=seed, grammar=None, stop=(), response_format=None)
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        """The caller has checked them. Each choice's long logit_bias would hold up every rank again."""
+
+
 class _Message(Struct, tag=True, array_like=True):
     """Users' text is in bytes, from `text_to_bytes`, since MessagePack's strings take no lone surrogate."""
 
@@ -43,9 +57,7 @@ class Add(_Message):
     prompt: bytes
     """Of an `array("i")`."""
 
-    params: SamplingParams
-    """With a seed, and with no grammar or other text."""
-
+    params: CheckedParams
     cache_salt: bytes
 
 
