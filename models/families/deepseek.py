@@ -91,7 +91,9 @@ class DeepSeekV2(LatentModel):
         )
 
     def unserved(self) -> list[str]:
-        features = [*super().unserved(), *["biases in shared experts"] * self.mlp_bias]
+        features = super().unserved()
+        if self.mlp_bias:
+            features.append("biases in shared experts")
         if (self.scoring_func, self.topk_method) not in self.routings:
             features.append(f"scoring_func {self.scoring_func!r} with topk_method {self.topk_method!r}")
         return features
