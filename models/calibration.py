@@ -8,7 +8,7 @@ Latent and recurrent layers are left as they are.
 
 The statistics come from one pass over seeded random tokens, which needs no text and no tokenizer: a
 model's outlier channels are much the same for any input. All ranks make that pass together, and each
-fits the heads that it has, to a range that is taken over all heads: so every layout caches the same numbers.
+fits the heads that it has, to a range that is taken over all heads, as on one rank.
 Under Helix, ranks merge results that each has made of its own pages, so their values are only scaled.
 """
 
