@@ -12,7 +12,7 @@ from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.compiled.kernel_setup import open_kernels
 from fmha_serve.engine.compiled.kernel_source import KernelSource
 from fmha_serve.engine.deployment import Deployment
-from fmha_serve.engine.grammar.guides import Grammars, Guide
+from fmha_serve.engine.grammar.guides import Grammars, Guide, advance_guides
 from fmha_serve.engine.outputs import EngineStats, StepOutput
 from fmha_serve.engine.parallel.peers import Peers
 from fmha_serve.engine.request import Request
@@ -142,9 +142,11 @@ class Engine:
 
     def _receive(self) -> list[StepOutput]:
         results, self._in_flight = self._in_flight, None
+        # A request may have stopped, or been aborted, after this step was launched.
+        picks = [pick for pick in (results.wait() if results else ()) if not pick[0].has_ended]
+        advance_guides([(each.guide, each.up_to_end(tokens)) for each, tokens, _, _ in picks if each.guide])
         accept, fail = self._scheduler.accept, self._scheduler.fail
         return [
             accept(request, tokens, logprobs, num_drafted) if tokens else fail(request, _NOT_FINITE)
-            for request, tokens, logprobs, num_drafted in (results.wait() if results else ())
-            if not request.has_ended  # it stopped or was aborted after this step was launched
+            for request, tokens, logprobs, num_drafted in picks
         ]

@@ -3,6 +3,7 @@
 import secrets
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -59,6 +60,13 @@ class Request:
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    def up_to_end(self, picked: Sequence[int]) -> Sequence[int]:
+        """Accepted drafts may reach past a stop token, or past its length."""
+        if len(picked) == 1:
+            return picked
+        stops = (count for count, token in enumerate(picked, 1) if token in self.stop_tokens)
+        return picked[: min(next(stops, len(picked)), self.max_len - len(self.tokens))]
 
     @cached_property
     def distinct_prompt_tokens(self) -> Ints:

@@ -146,7 +146,10 @@ class Scheduler:
         logprobs: Sequence[TokenLogprobs] | None = None,
         num_drafted: int = 0,
     ) -> StepOutput:
-        """Takes in tokens that have reached the host: the drafted ones that were right, and one more."""
+        """Takes in tokens that have reached the host: the drafted ones that were right, and one more.
+
+        The request's guide must already have passed them.
+        """
         if num_drafted:
             # The keys of the rejected ones lie beyond `num_computed`, where the next step overwrites them.
             request.num_computed += len(tokens) - 1
@@ -154,24 +157,19 @@ class Scheduler:
             self._counts["num_drafted_tokens"] += num_drafted
             self._counts["num_accepted_tokens"] += len(tokens) - 1
             self._counts["num_computed_tokens"] += num_drafted
-        reason, count = None, 0
-        for token in tokens:
-            count += 1
-            request.tokens.append(token)
-            if request.guide:
-                request.guide.accept(token)
-                if request.guide.error:
-                    return self.fail(request, request.guide.error)
-            if token in request.stop_tokens or len(request.tokens) == request.max_len:
-                reason = FinishReason.STOP if token in request.stop_tokens else FinishReason.LENGTH
-                self.end(request)
-                break
-        self._num_output_tokens += count
+        reason, kept = None, request.up_to_end(tokens)
+        request.tokens.extend(kept)
+        if request.guide and request.guide.error:
+            return self.fail(request, request.guide.error)
+        if (has_stopped := kept[-1] in request.stop_tokens) or len(request.tokens) == request.max_len:
+            reason = FinishReason.STOP if has_stopped else FinishReason.LENGTH
+            self.end(request)
+        self._num_output_tokens += len(kept)
         scored, request.prompt_logprobs = request.prompt_logprobs, None
         return StepOutput(
             request.id,
-            tuple(tokens[:count]),
-            None if logprobs is None else tuple(logprobs[:count]),
+            tuple(kept),
+            None if logprobs is None else tuple(logprobs[: len(kept)]),
             reason,
             request.num_cached_tokens,
             None,

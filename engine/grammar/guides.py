@@ -87,9 +87,6 @@ class Guide:
             self._matcher = self._compiled.result().deep_copy()
         return self._matcher
 
-    def accept(self, token: int) -> None:
-        self.matcher.consume_token(token)
-
 
 GuidedRow = tuple[int, Guide, Sequence[int]]
 """A row of logits, its ready guide, and the drafted tokens that are assumed to come first."""
@@ -129,6 +126,13 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # The first mask is the dearest, and every copy inherits the work.
         return matcher
+
+
+def advance_guides(picks: Sequence[tuple[Guide, Sequence[int]]]) -> None:
+    """Moves each guide past its tokens, on several cores. One that cannot follow them has an `error`."""
+    for place in range(max((len(tokens) for _, tokens in picks), default=0)):
+        steps = [(guide.matcher, tokens[place]) for guide, tokens in picks if place < len(tokens)]
+        picks[0][0]._maker.executor.consume_token_par(steps)
 
 
 def mask_logits(logits: torch.Tensor, rows: Sequence[GuidedRow]) -> None:

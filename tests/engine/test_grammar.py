@@ -15,7 +15,7 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.admission import Admission
 from fmha_serve.engine.grammar import guides as grammar_module
-from fmha_serve.engine.grammar.guides import Grammars, mask_logits
+from fmha_serve.engine.grammar.guides import Grammars, advance_guides, mask_logits
 from fmha_serve.engine.grammar.mask_kernel import forbid_tokens
 from fmha_serve.engine.intake import Intake
 from fmha_serve.engine.sampling_params import SamplingParams
@@ -74,7 +74,7 @@ class Model:
         for token in [*self.tokenizer.encode(text).ids, self.eos]:
             if token not in self.allowed([(guide, ())])[0]:
                 return False
-            guide.accept(token)
+            advance_guides([(guide, [token])])
         return True
 
     def replies(self, generation, count=6):
@@ -87,7 +87,7 @@ class Model:
             while self.eos not in tokens[-1:]:
                 [allowed] = self.allowed([(guide, ())])
                 tokens.append(int(rng.choice(allowed, p=weights[allowed] / weights[allowed].sum())))
-                guide.accept(tokens[-1])
+                advance_guides([(guide, [tokens[-1]])])
                 assert guide.error is None and len(tokens) < 3000
             yield self.tokenizer.decode(tokens[:-1], skip_special_tokens=False)
 
@@ -135,19 +135,19 @@ def test_a_draft_gets_the_masks_that_accepting_it_would_give(model):
     expected = []
     for token in tokens:
         expected += model.allowed([(walker, ())])
-        walker.accept(token)
+        advance_guides([(walker, [token])])
     assert expected[-2:] == [[model.eos]] * 2 and walker.error is None
     for start in range(len(tokens)):
         ends = range(start, min(start + 4, len(tokens)))
         *ahead, other = model.allowed([*((drafter, tokens[start:end]) for end in ends), (bystander, ())])
         assert ahead == [expected[end] for end in ends] and other == expected[0]
-        drafter.accept(tokens[start])
+        advance_guides([(drafter, [tokens[start]])])
 
 
 def test_a_forbidden_draft_leaves_the_guide_sound_and_a_forbidden_token_fails_it(model):
     guide, [a], [b] = model.guide('start: "ab"'), *(model.tokenizer.encode(text).ids for text in "ab")
     assert model.allowed([(guide, ()), (guide, (b,))]) == [[a], [model.eos]] and guide.error is None
-    guide.accept(b)
+    advance_guides([(guide, [b])])
     assert "Structured output failed" in guide.error and model.allowed([(guide, ())]) == [[model.eos]]
 
 
@@ -183,11 +183,11 @@ def test_a_request_that_fills_the_lexer_harms_no_later_one(model, monkeypatch):
     grammar, letter = "start: /a{1,500}/", model.tokenizer.token_to_id("a")
     greedy = model.guide(grammar)
     for _ in range(400):
-        greedy.accept(letter)
+        advance_guides([(greedy, [letter])])
         model.allowed([(greedy, ())])
     assert greedy.error
     later = model.guide(grammar)
-    later.accept(letter)
+    advance_guides([(later, [letter])])
     assert letter in model.allowed([(later, ())])[0] and later.error is None
 
 
