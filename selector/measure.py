@@ -1,7 +1,7 @@
 """Times libraries on one cell: the median of CUDA-graph replays over inputs that do not fit in L2."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fmha_serve.backends.latent.bare import bare_calls, cudnn_call
+from fmha_serve.backends.latent.bare import bare_calls, cudnn_call, fa3_call
 from fmha_serve.backends.latent.library import LatentLibrary
 from fmha_serve.backends.library import Kernel
 from fmha_serve.backends.probe import Probe
@@ -25,7 +25,7 @@ from fmha_serve.kvcache.sharing import with_shared_runs
 from fmha_serve.selector.cells import Cell
 from fmha_serve.selector.costs import cache_bytes
 
-CUDNN = "cudnn_without_cache"
+CUDNN, FA3 = "cudnn_without_cache", "fa3_without_cache"
 
 MIN_ROTATED_BYTES = 200 << 20
 """Calls take turns among this much cache, four times an H100's L2, as the layers of a model would."""
@@ -111,27 +111,26 @@ def _warm_up(probe: Probe, kernel: Kernel, batch: Batch) -> torch.Tensor:
     return out
 
 
-def measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement | None:
-    """The fastest peer for equal fresh prompts. It reads dense tensors, not a cache, so it is no route."""
-    lengths = set(cell.requests)
-    if (
-        not case.device.is_gpu
-        or case.layer.kind not in (LayerKind.GQA, LayerKind.MLA)
-        or case.kv_dtype is not case.layer.dtype
-        or case.layer.window
-        or len(lengths) > 1
-    ):
-        return None
-    if case.layer.latent and cell.phase is Phase.PREFILL:
-        call, error = cudnn_call(case, len(cell.requests), *cell.requests[0])
-        return Measurement(CUDNN, time_us([call]), error)
-    if (
-        cell.phase is not Phase.PREFILL
-        or cell.requests[0][0]
-        or case.layer.head_dim > 128
-        or case.layer.head_dim % 8
-    ):
-        return None
+def measure_peers(cell: Cell, case: AttentionCase, libraries: Collection[str]) -> list[Measurement]:
+    """The fastest kernels for equal prompts. They read dense tensors, not a cache, so they are no routes.
+
+    `libraries` are those that have run. fa3 takes minutes to build, so it runs only beside FlashInfer's.
+    """
+    layer, (cached, new) = case.layer, cell.requests[0]
+    is_plain = case.kv_dtype is layer.dtype and not layer.window and len(set(cell.requests)) == 1
+    if not (case.device.is_gpu and cell.phase is Phase.PREFILL and is_plain):
+        return []
+    if layer.latent:
+        has_fa3 = case.device.sm == 90 and "flashinfer_mla" in libraries
+        peers = {CUDNN: cudnn_call, FA3: fa3_call} if has_fa3 else {CUDNN: cudnn_call}
+        calls = ((name, *peer(case, len(cell.requests), cached, new)) for name, peer in peers.items())
+        return [Measurement(name, time_us([call]), error) for name, call, error in calls]
+    if layer.kind is LayerKind.GQA and not cached and layer.head_dim <= 128 and layer.head_dim % 8 == 0:
+        return [_measure_cudnn(cell, case)]
+    return []
+
+
+def _measure_cudnn(cell: Cell, case: AttentionCase) -> Measurement:
     probe = Probe(Route(case, (), CUDNN), cell.requests, num_layers=_num_layers(cell, case))
     page_ids, count, length = (
         torch.from_numpy(probe.batch.page_ids).cuda(),

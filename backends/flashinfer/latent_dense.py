@@ -50,7 +50,7 @@ class OneCallAtATime(DenseAttention, ABC):
         if call != self._number:
             self._take_up(call)
         log2_sums = None if stats is None else stats.new_empty(stats.shape[:2])
-        self._attend(Operands(query.contiguous(), kv.whole_keys(), kv.values, out, log2_sums))
+        self.attend(Operands(query.contiguous(), kv.whole_keys(), kv.values, out, log2_sums))
         if stats is not None and log2_sums is not None:
             write_statistics(stats, log2_sums * math.log(2))
         if self._empty is not None:
@@ -73,5 +73,5 @@ class OneCallAtATime(DenseAttention, ABC):
     def _prepare(self, call: Ragged) -> None: ...
 
     @abstractmethod
-    def _attend(self, operands: Operands) -> None:
+    def attend(self, operands: Operands) -> None:
         """It may leave anything in the rows of a request with no keys."""

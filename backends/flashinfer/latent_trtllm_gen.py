@@ -78,7 +78,7 @@ class TrtllmGenDense(OneCallAtATime):
         self._kv_lens = on_device(call.kv_lens, self._device)
         self._own_starts = on_device(np.stack([np.zeros_like(lengths), lengths], axis=2), self._device)
 
-    def _attend(self, operands: Operands) -> None:
+    def attend(self, operands: Operands) -> None:
         if operands.log2_sums is None and self._call.kv_lens.all():
             self._launch(slice(None), self._starts, operands)
             return

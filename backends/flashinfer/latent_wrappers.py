@@ -87,11 +87,14 @@ class WrapperAbsorbed(AbsorbedAttention):
 
 
 class WrapperDense(OneCallAtATime):
-    def __init__(self, case: AttentionCase) -> None:
+    """fa3 is only a peer for benchmarks. Its last tile of a request's values reaches into the next request's,
+    so one request's NaN would spread."""
+
+    def __init__(self, case: AttentionCase, backend: str = "fa2") -> None:
         super().__init__(case)
         # Keys are never split, so it needs no room for partial results.
         workspace = torch.empty(1024, dtype=torch.uint8, device="cuda")
-        self._wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend="fa2")
+        self._wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend=backend)
 
     def _prepare(self, call: Ragged) -> None:
         layer = self._layer
@@ -106,6 +109,6 @@ class WrapperDense(OneCallAtATime):
             disable_split_kv=True,
         )
 
-    def _attend(self, operands: Operands) -> None:
+    def attend(self, operands: Operands) -> None:
         query, keys, values, out, log2_sums = operands
         self._wrapper.run(query, keys, values, out=out, lse=log2_sums, return_lse=log2_sums is not None)

@@ -117,6 +117,6 @@ class PrimsTsDense(OneCallAtATime):
             lse_mode="base2",
         )
 
-    def _attend(self, operands: Operands) -> None:
+    def attend(self, operands: Operands) -> None:
         query, keys, values, out, log2_sums = operands
         self._wrapper.run(query, keys, values, *self._starts, out=out, lse=log2_sums, validate=False)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -60,9 +61,30 @@ def cudnn_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[
                 scaled_dot_product_attention(query, keys[:, :, :cached], values[:, :, :cached])
             return scaled_dot_product_attention(query, new_keys, new_values, is_causal=True)
 
-    q, k, v = (each[:1, :1].float() for each in (query, new_keys, new_values))
-    expected = scaled_dot_product_attention(q, k, v, is_causal=True)
-    return call, float((call()[:1, :1] - expected).norm() / expected.norm())
+    return call, _causal_error(*(each[0, 0] for each in (call(), query, new_keys, new_values)))
+
+
+def fa3_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[Call, float]:
+    """The same for FlashInfer's fa3, which takes a prefix in the one call. It too is spared the joining."""
+    from fmha_serve.backends.flashinfer.latent_dense import Operands
+    from fmha_serve.backends.flashinfer.latent_wrappers import WrapperDense
+
+    query, kv = _dense_inputs(case, count * new, count * (cached + new))
+    out = _normal(case, *query.shape[:2], case.layer.output_dim)
+    dense, operands = WrapperDense(case, "fa3"), Operands(query, kv.whole_keys(), kv.values, out, None)
+    dense.plan([Ragged(np.full(count, new, np.int32), np.full(count, cached + new, np.int32), causal=True)])
+    dense.attend(operands)
+    first = operands.part(slice(new), slice(cached + new))
+    error = _causal_error(*(each[:, 0] for each in (first.out, first.query, first.keys, first.values)))
+    return partial(dense.attend, operands), error
+
+
+def _causal_error(out: torch.Tensor, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> float:
+    """For one head of one request, whose queries are the last of its keys."""
+    visible = query.new_ones(len(query), len(keys), dtype=torch.bool).tril(len(keys) - len(query))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = scaled_dot_product_attention(query.float(), keys.float(), values.float(), visible)
+    return float((out - expected).norm() / expected.norm())
 
 
 def _dense_inputs(case: AttentionCase, num_tokens: int, num_keys: int) -> tuple[torch.Tensor, Expanded]:

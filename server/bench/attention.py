@@ -127,7 +127,7 @@ def _with_index_dtype(layer: LayerSpec, dtype: Dtype | None) -> LayerSpec:
 
 
 def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector, names: list[str]) -> Row:
-    from fmha_serve.selector.measure import dense_time_us, measure, measure_cudnn
+    from fmha_serve.selector.measure import dense_time_us, measure, measure_peers
 
     case = cell.case(kv_dtype, device)
     try:
@@ -140,8 +140,7 @@ def _measure_row(cell: Cell, kv_dtype: Dtype, device: Device, selector: Selector
         if not refused[name] and (name == selected or first_name(name, case) not in timed):
             timed[first_name(name, case)] = name
     results, failures = measure(cell, case, list(timed.values()))
-    if peer := measure_cudnn(cell, case):
-        results.append(peer)
+    results += measure_peers(cell, case, [result.library for result in results])
     measured = [
         asdict(result)
         | {

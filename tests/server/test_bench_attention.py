@@ -3,9 +3,9 @@ import json
 import pytest
 
 from fmha_serve.core.case import BlockSparsity, Dtype, LayerKind, LayerSpec, Phase
-from fmha_serve.core.device import CPU, describe_gpu
+from fmha_serve.core.device import CPU, describe_gpu, detect_device
 from fmha_serve.selector import measure
-from fmha_serve.selector.cells import Cell, random_cells
+from fmha_serve.selector.cells import Cell, latent_layer, random_cells
 from fmha_serve.selector.costs import cache_bytes, flops
 from fmha_serve.server.bench import attention as bench_attention
 from fmha_serve.server.cli import main
@@ -111,3 +111,12 @@ def test_it_reports_time_bandwidth_and_error_for_the_selected_route(tmp_path, ca
 def test_a_bad_shape_is_one_message(words, cause, capsys):
     assert main(["bench", "attention", *words]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_peers_of_mla_prefill_compute_the_same_attention():
+    cell = Cell.parse("2x300+200", latent_layer(6), 64)
+    case = cell.case(Dtype.BF16, detect_device())
+    peers = measure.measure_peers(cell, case, ["flashinfer_mla"])
+    assert [peer.library for peer in peers] == [measure.CUDNN, *[measure.FA3] * (case.device.sm == 90)]
+    assert all(peer.error < 0.005 for peer in peers)
