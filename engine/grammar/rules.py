@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from fmha_serve.core.errors import RequestError
+from fmha_serve.engine.grammar.keywords import enforceable
 
 MAX_GRAMMAR_LENGTH = 256 * 2**10
 MAX_SCHEMA_DEPTH = 64
@@ -34,6 +35,11 @@ _stack_size_lock = threading.Lock()
 
 _PATTERN_FAULT = re.compile(r"regex parse error:\n(?:~+\n)? *(.*)\n(?s:.*?)^error: (.*)", re.MULTILINE)
 """The regex parser's message has the pattern on its second line, and the cause on its last."""
+
+_IN_OUR_WORDS = {
+    "NoExtensionBias": "no text fits it",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf, or set strict to false",
+}
 
 Result = TypeVar("Result")
 
@@ -68,6 +74,7 @@ def response_rule(response_format: Mapping[str, Any] | None) -> str | None:
 def json_rule(schema: Mapping[str, Any], param: str, *, lenient: bool = False) -> str:
     """Within the limits, and yet to be `checked`. `lenient` passes over keywords that llguidance lacks."""
     _check_shape(schema, param)
+    schema = enforceable(schema, param, lenient=lenient)
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
         text = json.dumps({**schema, "x-guidance": options}, separators=(",", ":"), allow_nan=False)
@@ -108,7 +115,10 @@ def summary(fault: str) -> str:
     """llguidance's reason, without the place in a grammar that the caller never saw."""
     if found := _PATTERN_FAULT.search(fault):
         return f"the pattern {brief(found[1])} has a fault: {found[2]}"
-    return fault.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2][:300]
+    reason = fault.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2][:300]
+    for theirs, ours in _IN_OUR_WORDS.items():
+        reason = reason.replace(theirs, ours)
+    return reason
 
 
 def _check_shape(schema: Mapping[str, Any], param: str) -> None:

@@ -368,6 +368,54 @@ def test_a_schema_that_is_not_strict_may_hold_keywords_that_are_not_enforced(mod
     assert model.accepts(generation, "[1, 1]") and not model.accepts(generation, "{}")
 
 
+AN_ID = 1234567890123456789
+LARGEST = 1.7976931348623157e308
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "unfitting"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [AN_ID, -AN_ID], [2**63]),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, [AN_ID], [-1, 2**64]),
+        ({"type": "integer", "minimum": AN_ID, "maximum": 2**63}, [AN_ID + 2000], [AN_ID - 1]),
+        ({"type": "integer", "exclusiveMaximum": 2**60}, [2**60 - 2000], [2**60]),
+        ({"type": "number", "maximum": AN_ID + 150}, [AN_ID - 2000], [AN_ID + 151]),
+        ({"type": "number", "minimum": -LARGEST, "maximum": LARGEST}, [-1.5, AN_ID], []),
+        ({"type": "number", "minimum": 5e-324}, [0.001], [0]),
+        ({"type": "string", "maxLength": 2**63 - 1}, ["a"], [1]),
+    ],
+)
+def test_extreme_bounds_are_kept_and_leave_room(model, schema, fitting, unfitting):
+    properties = {"enum": schema}  # a name, though it is spelled like a keyword
+    for strict in (True, False):
+        generation = model.chat(response_format=as_format({"properties": properties}, strict=strict))
+        accepted = [model.accepts(generation, json.dumps({"enum": each})) for each in fitting + unfitting]
+        assert all(accepted[: len(fitting)]) and not (strict and any(accepted[len(fitting) :]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "instance", "words"),
+    [
+        ({"type": "integer", "enum": [1, AN_ID]}, AN_ID, "enum .* would be rounded"),
+        ({"const": {"ids": [-AN_ID]}}, {"ids": [-AN_ID]}, "const .* would be rounded"),
+        ({"type": "object", "minProperties": 2}, {"a": 1, "b": 1}, "repeating a name"),
+        ({"type": "string", "pattern": "^(?!x)a"}, "a", "look-around"),
+        ({"type": "string", "pattern": r"(a)\1"}, "aa", "backreferences"),
+        ({"oneOf": [{"type": "string"}, {"maxLength": 3}]}, "long", "Use anyOf, or set strict to false"),
+    ],
+)
+def test_what_is_refused_when_strict_is_passed_over_otherwise(model, schema, instance, words):
+    with pytest.raises(RequestError, match=words):
+        model.chat(response_format=as_format(schema, strict=True))
+    assert model.accepts(model.chat(response_format=as_format(schema, strict=False)), json.dumps(instance))
+
+
+def test_a_pattern_that_only_looks_irregular_is_enforced_when_not_strict(model):
+    schema = {"type": "string", "pattern": r"^\\b\(?!$"}
+    generation = model.chat(response_format=as_format(schema, strict=False))
+    assert model.accepts(generation, json.dumps("\\b(!")) and not model.accepts(generation, '"other"')
+
+
 def test_the_largest_schemas_do_not_overflow_a_stack_or_a_limit_of_the_parser(model):
     chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(8000)} | {"8000": {"const": 7}}
     assert model.accepts(model.chat(response_format=as_format({"$defs": chain, "$ref": "#/$defs/0"})), "7")
