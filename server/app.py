@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import time
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -12,7 +11,7 @@ from fmha_serve.engine.intake import Intake
 from fmha_serve.server.dispatcher import Dispatcher
 from fmha_serve.server.errors import handle_errors
 from fmha_serve.server.guards import LimitBody, RequireKey, StartInTurn
-from fmha_serve.server.openai_routes import generation_routes
+from fmha_serve.server.openai_routes import openai_routes
 
 
 def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> FastAPI:
@@ -24,13 +23,7 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     if keys := [key for key in (settings.api_key, *settings.api_keys) if key is not None]:
         app.add_middleware(RequireKey, [key.get_secret_value().strip().encode() for key in keys])
 
-    app.include_router(generation_routes(settings, dispatcher, intake))
-    model_id, started = settings.model_id, int(time.time())
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        card = {"id": model_id, "object": "model", "created": started, "owned_by": "fmha-serve"}
-        return {"object": "list", "data": [card | {"max_model_len": intake.admission.max_seq_len}]}
+    app.include_router(openai_routes(settings, dispatcher, intake))
 
     @app.get("/v1/attention/routes")
     async def attention_routes() -> dict[str, Any]:
@@ -59,7 +52,7 @@ def build_app(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> Fas
     @app.get("/server_info")
     async def server_info() -> dict[str, str]:
         # SGLang's gateway learns the model's name here.
-        return {"served_model_name": model_id, "version": __version__}
+        return {"served_model_name": settings.model_id, "version": __version__}
 
     @app.get("/version")
     async def version() -> dict[str, str]:

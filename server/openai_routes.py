@@ -1,11 +1,13 @@
-"""OpenAI's two routes that generate."""
+"""OpenAI's routes: the model, and the two that generate."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import add
 from pathlib import PurePath
 from reprlib import repr as brief
+from typing import Any
 
 from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
@@ -14,6 +16,7 @@ from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import RequestError
 from fmha_serve.engine.chat.template import text_of
 from fmha_serve.engine.generation import Choice, Generation
+from fmha_serve.engine.grammar.rules import response_rule
 from fmha_serve.engine.intake import Intake, Prompt
 from fmha_serve.engine.text import Spellings, TextCodec
 from fmha_serve.server.answer import Answer
@@ -33,18 +36,30 @@ MAX_GRAMMAR_COPIES_LENGTH = 2**22
 """The grammar's length times the number of sequences. Each of them holds its own state of it."""
 
 
-def generation_routes(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
+def openai_routes(settings: Settings, dispatcher: Dispatcher, intake: Intake) -> APIRouter:
     router = APIRouter()
     model_id = settings.model_id
     # trtllm-serve's own examples ask for a model by the last part of its name.
     accepted_names = {None, model_id, settings.model, PurePath(settings.model).name}
     spellings = intake.codec.spellings if intake.codec else Spellings(None)
+    card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "fmha-serve"}
+    card["max_model_len"] = intake.admission.max_seq_len
+
+    def check_name(name: str | None) -> None:
+        if name not in accepted_names:
+            raise ApiError(404, f"This server has the model {model_id!r}, not {brief(name)}.", "model")
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        check_name(name)
+        return card
 
     async def answer(request: GenerationRequest, admit: Callable[[], Reply]) -> Response:
-        if request.model not in accepted_names:
-            raise ApiError(
-                404, f"This server has the model {model_id!r}, not {brief(request.model)}.", "model"
-            )
+        check_name(request.model)
         dispatcher.check_room(1)  # A full server should not tokenise first.
         reply = await run_in_threadpool(admit)
         _check_cost(reply.choices, intake.admission.max_seq_len)
@@ -123,10 +138,10 @@ def _echo(
 
 
 def _admit_chat(request: ChatRequest, intake: Intake, model_id: str, spellings: Spellings) -> Reply:
-    messages = plain(request.messages)
+    messages, params = plain(request.messages), request.sampling_params()
     generation = intake.chat(
         messages,
-        request.sampling_params(),
+        params,
         tools=plain(request.tools),
         tool_choice=plain(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
@@ -137,6 +152,8 @@ def _admit_chat(request: ChatRequest, intake: Intake, model_id: str, spellings: 
         prompt_token_ids=request.prompt_token_ids,
     )
     echo = text_of(messages[-1]) if request.echo and messages[-1]["role"] == "assistant" else ""
+    if echo and response_rule(params.response_format):
+        raise RequestError("echo would put text in front of the response_format. Leave one out.", "echo")
     if len(echo) * request.n > MAX_ECHOED_VALUES:
         raise RequestError(f"echo would repeat over {MAX_ECHOED_VALUES} characters. Leave it out.", "echo")
     return ChatReply(

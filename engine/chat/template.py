@@ -188,8 +188,9 @@ def _short_id(call_id: str) -> str:
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or message.get("refusal") or ""
-    return content if isinstance(content, str) else "\n".join(part[part["type"]] for part in content)
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else "\n".join(part[part["type"]] for part in content)
+    return "\n".join(filter(None, [text, message.get("refusal")]))
 
 
 def _plain_call(call: Mapping[str, Any]) -> dict[str, Any]:

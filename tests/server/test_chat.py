@@ -248,6 +248,28 @@ def test_echo_puts_the_assistants_last_message_first(server, stream):
         assert choice["message"]["content"] == content
 
 
+def test_echo_cannot_stand_in_front_of_a_format(server):
+    messages = [*MESSAGES, {"role": "assistant", "content": "Well. "}]
+    body = {"messages": messages, "echo": True, "response_format": {"type": "json_object"}}
+    reply = server.http.post("/v1/chat/completions", json=body)
+    assert (reply.status_code, reply.json()["param"]) == (400, "echo")
+
+
+def test_a_refusal_beside_content_reaches_the_prompt(server):
+    def prompt_tokens(**said):
+        body = {"messages": [*MESSAGES, {"role": "assistant", **said}, *MESSAGES], "max_tokens": 1}
+        return server.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    assert prompt_tokens(content="Well.", refusal="No.") == prompt_tokens(content="Well.\nNo.")
+
+
+def test_the_model_can_be_retrieved_by_its_names(server, checkpoint):
+    for name in (server.model, str(checkpoint)):
+        assert server.client.models.retrieve(name) == server.client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="not 'another/model'"):
+        server.client.models.retrieve("another/model")
+
+
 def test_llm_enforces_a_format_as_the_server_does(server, checkpoint):
     llm = LLM(checkpoint, device="cpu", max_batch_size=2, max_num_tokens=64)
     schema = {"type": "array", "items": PERSON, "minItems": 3, "maxItems": 3}
