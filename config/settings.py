@@ -103,6 +103,9 @@ class Settings(Block):
     drain_timeout_s: int = Field(default=20, ge=0, le=86400)
     """How long open requests may go on after a signal. Kubernetes kills after 30 s."""
 
+    startup_timeout_s: int = Field(default=7200, gt=0, le=10**6)
+    """How long the start may take, with its downloads and builds."""
+
     stall_timeout_s: PositiveInt | None = None
     """How long the engine may take over one step. Unset, it depends on the device."""
 
@@ -163,6 +166,12 @@ class Settings(Block):
     def unserved_keys(self) -> tuple[str, ...]:
         """Keys that were given, leave the routes as they are, and cannot be served."""
         return (*self._unserved_keys, *unknown_parsers(self.tool_parser, self.reasoning_parser))
+
+    def late_start(self, stage: str) -> str:
+        return (
+            f"The start took over {self.startup_timeout_s} s, and was ended while {stage}. "
+            "If it was only slow, raise startup_timeout_s."
+        )
 
     def stall_timeout(self, *, is_gpu: bool) -> int:
         return self.stall_timeout_s or (GPU_STALL_TIMEOUT_S if is_gpu else CPU_STALL_TIMEOUT_S)

@@ -1,11 +1,15 @@
 """Starts the engine's process, waits for it to be ready, and makes sure that it ends with this one."""
 
 import atexit
+import faulthandler
 import logging
 import multiprocessing
 import os
+import signal
 import socket
+import time
 from collections import deque
+from multiprocessing.connection import wait
 from typing import Self, TypeVar
 
 from fmha_serve.config.settings import Settings
@@ -19,6 +23,14 @@ logger = logging.getLogger(__name__)
 EXIT_WAIT_S = 5
 """How long an engine that was told to stop may take, before it is killed."""
 
+_LOG_STACKS = signal.SIGUSR1
+"""The engine writes where each of its threads stands, and ends."""
+
+_STAGES = {
+    link.Planned: "the engine was reading the model's config",
+    link.Ready: "the engine was loading or warming up",
+}
+
 Expected = TypeVar("Expected", link.Planned, link.Ready)
 
 
@@ -30,6 +42,8 @@ class EngineProcess:
         self.unframer = link.Unframer()
         self._unread: deque[link.Report] = deque()
         self._is_ready = False
+        self._settings = settings
+        self._due_at = time.monotonic() + settings.startup_timeout_s
         self._process = multiprocessing.get_context("fork").Process(
             target=_main, args=(settings, theirs, [listener, self.connection], os.getpid()), name="engine"
         )
@@ -55,6 +69,11 @@ class EngineProcess:
     def wait_for(self, kind: type[Expected]) -> Expected:
         """The next stage of the start. Raises what stopped the engine from reaching it."""
         while not self._unread:
+            if not wait([self.connection], self._due_at - time.monotonic()):
+                assert self.pid
+                os.kill(self.pid, _LOG_STACKS)
+                self._process.join(EXIT_WAIT_S)
+                raise SystemExit(f"fmha-serve: {self._settings.late_start(_STAGES[kind])}")
             if not (data := self.connection.recv(link.READ_BYTES)):
                 raise SystemExit(f"fmha-serve: The engine {self.how_it_ended()} while it was starting.")
             self._unread += self.unframer.feed(data)
@@ -79,6 +98,7 @@ def _main(settings: Settings, connection: socket.socket, others: list[socket.soc
     for inherited in others:
         inherited.close()
     ignore_stop_signals()
+    faulthandler.register(_LOG_STACKS, file=2, chain=True)
     limit_malloc_arenas()
     if not end_with(parent):  # Where the kernel cannot end it, it ends when it finds the link closed.
         return

@@ -37,7 +37,8 @@ class RankProcesses:
             process = start_keeper(keepers_end, ranks_end)
         self._end = weakref.finalize(self, _end, process, self._keeper, os.getpid())
         self._verdict: str | None = None
-        self._timeout_s: int | None = None
+        self._timeout_s = settings.startup_timeout_s
+        self._late = settings.late_start("the ranks were loading or warming up")
         self._is_answer_due = False
         log_level = logging.getLogger("fmha_serve").getEffectiveLevel()
         self._keeper.send((Job(settings, log_level, fills_kernel_dir), places))
@@ -47,8 +48,9 @@ class RankProcesses:
         return self._verdict != STOPPED if self._verdict is not None else self._keeper.poll()
 
     def set_deadline(self, timeout_s: int) -> None:
-        """For each later question. The start has none."""
+        """For each question after the start."""
         self._timeout_s = timeout_s
+        self._late = f"The ranks made no progress for {timeout_s} s (stall_timeout_s), and were killed."
         with socket.socket(fileno=os.dup(self._first_rank.fileno())) as link:
             link.setblocking(True)  # whatever default timeout the program has set
             link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", timeout_s, 0))
@@ -67,7 +69,7 @@ class RankProcesses:
             raise RankError(self._verdict or "The engine has been shut down.")
         ready = wait([self._first_rank, self._keeper], self._timeout_s)
         if self._first_rank not in ready:
-            raise RankError(self.wait_for_verdict() if ready else self._stop_stalled())
+            raise RankError(self.wait_for_verdict() if ready else self.stop(self._late))
         with self._whole_message():
             self._is_answer_due = False
             return self._first_rank.recv()
@@ -88,17 +90,12 @@ class RankProcesses:
             self._first_rank.close()
         return self._verdict
 
-    def _stop_stalled(self) -> str:
-        return self.stop(
-            f"The ranks made no progress for {self._timeout_s} s (stall_timeout_s), and were killed."
-        )
-
     @contextmanager
     def _whole_message(self) -> Iterator[None]:
         try:
             yield
         except BlockingIOError:
-            raise RankError(self._stop_stalled()) from None
+            raise RankError(self.stop(self._late)) from None
         except (EOFError, OSError):
             raise RankError(self.wait_for_verdict()) from None
         except BaseException:

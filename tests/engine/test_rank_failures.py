@@ -38,6 +38,12 @@ def test_a_start_that_fails_on_one_rank_is_one_error(two_ranks, plant, message):
         pass
 
 
+def test_a_start_that_hangs_on_one_rank_is_ended(two_ranks):
+    hanging = two_ranks(warm_ranks.rank_1_hangs_in_loading, startup_timeout_s=2)
+    with pytest.raises(SetupError, match="over 2 s, and was ended while the ranks were loading"), hanging:
+        pass
+
+
 @pytest.mark.parametrize(
     ("plants", "victim", "number", "message"),
     [

@@ -129,6 +129,10 @@ def no_weights_on_rank_1():
     before(startup, "build_model", fail)
 
 
+def rank_1_hangs_in_loading():
+    before(startup, "build_model", lambda *_: dist.get_rank() == 1 and time.sleep(600))
+
+
 def rank_1_raises():
     before(rank._Rank, "step", lambda self, _: self.mapping.rank == 1 and {}["the planted fault"])
 

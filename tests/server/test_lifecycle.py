@@ -161,6 +161,17 @@ def test_a_start_that_is_cut_short_leaves_nothing_behind(tmp_path, fault, number
     assert all(map(has_ended, children))
 
 
+def test_a_start_that_hangs_is_ended_and_the_log_says_where(tmp_path):
+    (tmp_path / "hang").touch()
+    flags = [write_config(tmp_path), "--device=cpu", "--port=0", "--set=startup_timeout_s=8"]
+    ended = subprocess.run(
+        [*STAND_IN_COMMAND, *flags], cwd=tmp_path, env=environment(), capture_output=True, timeout=DEADLINE_S
+    )
+    assert ended.returncode == 1
+    assert b"took over 8 s, and was ended while the engine was loading" in ended.stderr
+    assert b" in hang\n" in ended.stderr
+
+
 SIGNALLED_IN_A_FINALIZER = """
 import runpy, signal, sys
 from fmha_serve.server import serve
