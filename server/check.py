@@ -22,11 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether the node has FlashInfer (present with --sm, else as on this machine)",
     )
     parser.add_argument("--json", action="store_true", help="print the routes as JSON")
+    parser.add_argument("--strict", action="store_true", help="also fail on a feature that `serve` refuses")
 
 
 def run(args: argparse.Namespace, settings: Settings) -> None:
     device, card = _node(settings, args.sm, args.flashinfer)
-    deployment = plan_deployment(settings, device, serving=False, card=card)
+    deployment = plan_deployment(settings, device, serving=args.strict, card=card)
     if args.json:
         print(json.dumps(deployment.to_json()))
     else:

@@ -21,10 +21,10 @@ spec:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # On the GPU that the pod was given. A configuration that no route serves stops here, with its fix.
+        # On the GPU that the pod was given. A configuration that cannot be served stops here, with its fix.
         - name: check
           image: fmha-serve
-          args: [check, $(MODEL), --config=/etc/fmha-serve/serve.yaml, --device=cuda]
+          args: [check, $(MODEL), --config=/etc/fmha-serve/serve.yaml, --device=cuda, --strict]
           env:
             - &model
               name: MODEL

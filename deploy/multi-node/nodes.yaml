@@ -21,6 +21,28 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: check
+          image: fmha-serve
+          args: [check, $(MODEL), --config=/etc/fmha-serve/multi-node/serve.yaml, --device=cuda, --strict]
+          env:
+            - &model
+              name: MODEL
+              valueFrom: {configMapKeyRef: {name: fmha-serve-nodes, key: MODEL}}
+            - &offline {name: HF_HUB_OFFLINE, value: "1"}
+          resources: &resources
+            requests: {cpu: "32", memory: 256Gi}
+            limits: {memory: 256Gi, nvidia.com/gpu: 8}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: &locked
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts: &mounts
+            - {name: config, mountPath: /etc/fmha-serve/multi-node}
+            - {name: models, mountPath: /models, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       containers:
         - name: node
           image: fmha-serve
@@ -36,9 +58,8 @@ spec:
             - {name: FIRST_NODE, value: fmha-serve-node-0.fmha-serve-node}
             - {name: GLOO_SOCKET_IFNAME, value: eth0}
             - {name: NCCL_SOCKET_IFNAME, value: eth0}
-            - name: MODEL
-              valueFrom: {configMapKeyRef: {name: fmha-serve-nodes, key: MODEL}}
-            - {name: HF_HUB_OFFLINE, value: "1"}
+            - *model
+            - *offline
             - name: FMHA_SERVE_API_KEY
               valueFrom: {secretKeyRef: {name: fmha-serve, key: api-key}}
           ports:
@@ -49,19 +70,10 @@ spec:
               command: [sh, -c, 'test "$NODE_RANK" != 0 || curl --silent --fail localhost:8000/health']
             periodSeconds: 5
             timeoutSeconds: 4
-          resources:
-            requests: {cpu: "32", memory: 256Gi}
-            limits: {memory: 256Gi, nvidia.com/gpu: 8}
+          resources: *resources
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: config, mountPath: /etc/fmha-serve/multi-node}
-            - {name: models, mountPath: /models, readOnly: true}
-            - {name: tmp, mountPath: /tmp}
-            - {name: shm, mountPath: /dev/shm}
+          securityContext: *locked
+          volumeMounts: *mounts
       volumes:
         - {name: config, configMap: {name: fmha-serve-nodes}}
         - {name: models, persistentVolumeClaim: {claimName: fmha-serve-models, readOnly: true}}

@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fmha_serve.server.cli import main
@@ -10,10 +11,14 @@ from tests.server.process import serving, write_config
 PROMQL_WORDS = {"sum", "by", "rate", "histogram_quantile", "label_values", "instance"}
 
 
-def test_the_init_container_passes_for_a_gpu(tmp_path, capsys):
-    model = write_config(tmp_path, head_dim=128, max_position_embeddings=8192)
-    assert main([*filled(kubernetes_containers()["check"]["args"], MODEL=model), "--sm", "90"]) == 0
+@pytest.mark.parametrize("folder", ["kubernetes", "multi-node"])
+def test_the_init_container_passes_only_what_can_be_served(tmp_path, capsys, folder):
+    model = write_config(tmp_path, num_attention_heads=16, head_dim=128, max_position_embeddings=8192)
+    words = [*filled(kubernetes_containers(folder)["check"]["args"], MODEL=model), "--sm", "90"]
+    assert main(words) == 0
     assert "native" in capsys.readouterr().out
+    assert main([*words, "--tool_parser", "unheard_of"]) == 2
+    assert "unheard_of" in capsys.readouterr().err
 
 
 def test_compose_and_kubernetes_run_the_same_commands():
