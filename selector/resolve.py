@@ -6,7 +6,7 @@ from typing import Any
 
 from fmha_serve.backends.library import Refusal
 from fmha_serve.backends.registry import library_for
-from fmha_serve.core.case import AttentionCase, Dtype, ScaleOrder
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, ScaleOrder
 from fmha_serve.core.routes import Route
 from fmha_serve.selector.chain import VARIABLE, Chain
 from fmha_serve.selector.defaults import default_order
@@ -75,6 +75,9 @@ def _resolve_case(
 ) -> Route | Unrouted:
     pinned = pinned_library(case)
     order = (pinned,) if pinned else chain.order(tuned_order or default_order(case))
+    if chain.is_exact and case.layer.kind is LayerKind.RECURRENT and not _any_of_its_kind(order, case):
+        # TensorRT-LLM's lists never govern these layers, and a strict one must stay strict for the others.
+        order = default_order(case)
     passed_over: dict[str, tuple[str, ...]] = {}
     for name in order:
         if reasons := _reasons_against(name, case, orders_left):
@@ -90,6 +93,10 @@ def _resolve_case(
             return TunedRoute(**vars(route), tuned_order=tuned_order) if tuned_order else route
     source = f"that {VARIABLE} leaves in the profile's order" if tuned_order else f"in {VARIABLE}"
     return Unrouted(case, layers, f"no library {source} can serve it", passed_over)
+
+
+def _any_of_its_kind(names: Sequence[str], case: AttentionCase) -> bool:
+    return any(library_for(name, case).kind is case.layer.kind for name in names)
 
 
 def _reasons_against(name: str, case: AttentionCase, orders_left: Sequence[ScaleOrder]) -> tuple[str, ...]:

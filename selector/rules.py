@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from fmha_serve.backends.library import Refusal
-from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec
+from fmha_serve.core.case import AttentionCase, Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.device import Device
 from fmha_serve.core.errors import SetupError
 
@@ -76,6 +76,8 @@ def pinned_library(case: AttentionCase) -> str | None:
 
 
 def rule_refusals(library: str, case: AttentionCase) -> Iterator[Refusal]:
+    if case.layer.latent and case.phase is not Phase.PREFILL:
+        return  # no page size would help there, as the library itself says
     for rule in EXTRA_PAGE_SIZES:
         if (rule.sm, rule.library) == (case.device.sm, library) and case.page_size not in rule.page_sizes:
             sizes = ", ".join(map(str, rule.page_sizes))

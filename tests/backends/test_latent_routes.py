@@ -1,5 +1,7 @@
 """Who serves an MLA layer on each architecture, and what a setup error says where nobody may."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from fmha_serve.backends.latent.chunks import chunks_of
 from fmha_serve.core.batch import Batch, BatchLimits
-from fmha_serve.core.case import Dtype, Phase
+from fmha_serve.core.case import Dtype, LayerKind, LayerSpec, Phase
 from fmha_serve.core.errors import SetupError
 from fmha_serve.kvcache.manager import CachedLayer, KVCacheManager
 from fmha_serve.selector.attention import RoutedAttention
@@ -68,7 +70,19 @@ def test_what_the_listed_libraries_cannot_serve_stops_the_setup(deployment, reas
 def test_on_sm107_trtllm_gen_says_that_no_page_size_lets_it_decode(page_size):
     with pytest.raises(SetupError, match="has no page size for MLA in decode on SM107") as error:
         manager(TRTLLM_GEN, 107, page_size=page_size)
-    assert "tokens_per_block=64" not in str(error.value)
+    assert not any("tokens_per_block" in fault for fault in error.value.faults if "has no page" in fault)
+
+
+@pytest.mark.parametrize(
+    ("chain", "served"),
+    [("prims_ts", ["prims_ts", "native"]), ("prims_ts,sdpa", ["prims_ts", "sdpa"]), ("-native", None)],
+)
+def test_a_list_with_no_recurrent_library_leaves_those_layers_their_default(chain, served):
+    recurrent = LayerSpec(4, 4, 128, kind=LayerKind.RECURRENT, conv_taps=4)
+    layers = [CachedLayer(0, mla(16), BF16), CachedLayer(1, recurrent, BF16)]
+    with nullcontext() if served else pytest.raises(SetupError, match="layer 1"):
+        routes = KVCacheManager(layers, 128, gpu_on_cpu(107), Selector(chain), 0).routes.routes
+        assert {(*route.layers, route.library) for route in routes} == set(enumerate(served))
 
 
 def test_the_start_up_runs_trtllm_gen_at_every_batch_size(monkeypatch):
