@@ -3,6 +3,7 @@
 A family is a subclass that states what differs; `families.registry.read_model_config` picks it.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -74,6 +75,9 @@ class Rope(Section):
         if keys.get("rope_type") in SCALED_ROPE_TYPES and "factor" not in keys:
             raise ValueError(f"RoPE scaling of type {keys['rope_type']!r} needs a factor")
         return keys
+
+    def yarn_gain(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
 
 class WeightFormat(StrEnum):

@@ -42,11 +42,8 @@ def _ramp(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
 
 
 def _yarn_gain(rope: Rope) -> float:
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
-
     if rope.attention_factor is not None:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return gain(rope.mscale) / gain(rope.mscale_all_dim)
-    return gain(1)
+        return rope.yarn_gain(rope.mscale) / rope.yarn_gain(rope.mscale_all_dim)
+    return rope.yarn_gain(1)

@@ -1,6 +1,5 @@
 """DeepSeek V2, V3 and R1: latent attention, experts, and in V3 and R1 a layer that drafts the next token."""
 
-import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
@@ -55,7 +54,7 @@ class LatentModel(TargetFamily):
     def _latent_layer(self) -> LayerSpec:
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
         if self.rotary_dim and self.rope.rope_type != "default" and self.rope.mscale_all_dim:
-            scale *= (1 + 0.1 * self.rope.mscale_all_dim * math.log(max(self.rope.factor, 1))) ** 2
+            scale *= self.rope.yarn_gain(self.rope.mscale_all_dim) ** 2
         # All heads share one cached vector: the latent, then the rotary part of the key.
         width = self.kv_lora_rank + self.qk_rope_head_dim
         latent = LatentHeads(self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
@@ -143,11 +142,19 @@ class DeepSeekV3(DeepSeekV2):
         return [self._latent_layer()] * min(self.num_nextn_predict_layers, 1)
 
     def _routing(self) -> Routing:
-        return Routing(
-            self.num_experts_per_tok,
-            "sigmoid",
-            renormalises=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-            groups=Groups(self.n_group, self.topk_group) if self.n_group > 1 else None,
-            correction="gate.e_score_correction_bias",
+        groups = Groups(self.n_group, self.topk_group)
+        return corrected_sigmoid(
+            self.num_experts_per_tok, groups, self.routed_scaling_factor, renormalises=self.norm_topk_prob
         )
+
+
+def corrected_sigmoid(top_k: int, groups: Groups, scale: float, *, renormalises: bool) -> Routing:
+    """V3's routing, which Kimi has too."""
+    return Routing(
+        top_k,
+        "sigmoid",
+        renormalises=renormalises,
+        scale=scale,
+        groups=groups if groups.count > 1 else None,
+        correction="gate.e_score_correction_bias",
+    )

@@ -21,7 +21,7 @@ from fmha_serve.backends.family_kernels import FamilyKernels
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.case import LayerKind, LayerSpec
 from fmha_serve.core.errors import ConfigError, did_you_mean
-from fmha_serve.models.families.deepseek import LatentModel
+from fmha_serve.models.families.deepseek import LatentModel, corrected_sigmoid
 from fmha_serve.models.families.targets import Facts, Target
 from fmha_serve.models.feed_forward_spec import (
     NUMBERED_PROJECTIONS,
@@ -31,7 +31,6 @@ from fmha_serve.models.feed_forward_spec import (
     FeedForwardSpec,
     Groups,
     Latent,
-    Routing,
     Situ,
 )
 from fmha_serve.models.model_config import Quantization, Section
@@ -118,13 +117,9 @@ class Kimi(LatentModel):
         activation = situ if self.hidden_act == "situ" else SWIGLU
         if number < self.first_k_dense_replace or number % self.moe_layer_freq:
             return DenseSpec(self.intermediate_size, activation)
-        routing = Routing(
-            self.num_experts_per_token,
-            "sigmoid",
-            renormalises=self.moe_renormalize,
-            scale=self.routed_scaling_factor,
-            groups=Groups(self.num_expert_group, self.topk_group) if self.num_expert_group > 1 else None,
-            correction="gate.e_score_correction_bias",
+        groups = Groups(self.num_expert_group, self.topk_group)
+        routing = corrected_sigmoid(
+            self.num_experts_per_token, groups, self.routed_scaling_factor, renormalises=self.moe_renormalize
         )
         latent = None
         if width := self.routed_expert_hidden_size:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fmha_serve.backends import latent
 from fmha_serve.backends.latent import expanding
@@ -188,6 +189,20 @@ def test_prefill(layer, kind, monkeypatch):
     layer.step(layer.batch(requests))
 
 
+class Copies(TorchDispatchMode):
+    """Lists the operations that copy a tensor whole."""
+
+    def __init__(self, tensor):
+        super().__init__()
+        self.place, self.made = (tensor.data_ptr(), tensor.shape), []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("clone", "copy_", "_to_copy"):
+            tensors = (each for each in args if isinstance(each, torch.Tensor))
+            self.made += [op for each in tensors if (each.data_ptr(), each.shape) == self.place]
+        return op(*args, **kwargs or {})
+
+
 @cases(EVERY_SHAPE, [(2, SIZES[1], BF16, 32, 0), (2, SIZES[2], BF16, 32, 0)])
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "unmasked, with an empty request"])
 def test_values_with_nan_between_their_rows_are_read_in_place(layer, causal):
@@ -202,7 +217,9 @@ def test_values_with_nan_between_their_rows_are_read_in_place(layer, causal):
     query, (out, stats) = layer.queries(sum(query_lens)).heads, layer.results(sum(query_lens))
     dense = layer.library.dense(layer.case, LIMITS)
     dense.plan([Ragged(np.int32(query_lens), np.int32(kv_lens), causal)])
-    dense.run(0, query, kv, out, stats)
+    with Copies(kv.values) as copies:
+        dense.run(0, query, kv, out, stats)
+    assert not copies.made or layer.library.name == "sdpa"
     results = []
     for own, keys, rotary, values in zip(
         query.split(query_lens), *(part.split(kv_lens) for part in kv), strict=True

@@ -34,6 +34,9 @@ _SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": EOS,
 }
+PUBLISHED_WIDTHS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+"""The narrower ones would hide a mix-up of a key's two parts, or of a key's width and a value's."""
+
 V2_LITE = _SHAPE | {
     "architectures": ["DeepseekV2ForCausalLM"],
     "q_lora_rank": None,

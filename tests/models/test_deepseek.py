@@ -17,7 +17,7 @@ from fmha_serve.models.products.linear import Norm
 from tests.engine.drafting import DRAFT_LEN, watch_drafts
 from tests.engine.driving import generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import EXACT_ERROR, HAS_GPU, PLATFORM, assert_serves_like, logits_by
-from tests.models.deepseek_models import V2, V2_LITE, V3, Mtp, build, publish
+from tests.models.deepseek_models import PUBLISHED_WIDTHS, V2, V2_LITE, V3, Mtp, build, publish
 from tests.models.published import save
 
 MTP = {"decoding_type": "MTP", "max_draft_len": DRAFT_LEN}
@@ -33,6 +33,11 @@ def test_logits(tmp_path, monkeypatch, keys):
         monkeypatch.setattr(expanding, "EXPANDED_BYTES", 0)
     model = build(keys)
     assert_serves_like(logits_by(model), publish(model, keys, tmp_path), rounded_error=BF16_ERROR)
+
+
+def test_logits_at_the_published_widths(tmp_path):
+    model = build(keys := V3 | PUBLISHED_WIDTHS)
+    assert_serves_like(logits_by(model), publish(model, keys, tmp_path), device="cpu", dtype="float32")
 
 
 def test_block_fp8_weights_with_mtp(tmp_path):

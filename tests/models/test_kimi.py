@@ -15,6 +15,7 @@ from fmha_serve.models.families.registry import read_model_config
 from fmha_serve.models.model_config import WeightFormat
 from tests.engine.driving import drain, generate, greedy, random_prompts, start_engine
 from tests.engine.oracle import PLATFORM, assert_matches, assert_serves_like, logits_by
+from tests.models.deepseek_models import PUBLISHED_WIDTHS
 from tests.models.kimi_reference import K3
 from tests.models.published import quantized, randomise, save, unfused
 from tests.models.tiny_models import EOS, VOCAB_SIZE
@@ -77,9 +78,9 @@ K3_TEXT = KIMI_LINEAR | {
 STATEFUL = {"speculative_config": None, "cache": {"enable_block_reuse": False}}
 
 
-def save_kimi_linear(folder):
+def save_kimi_linear(folder, keys=KIMI_LINEAR):
     torch.manual_seed(0)
-    config = transformers.KimiLinearConfig(**copy.deepcopy(KIMI_LINEAR), attn_implementation="eager")
+    config = transformers.KimiLinearConfig(**copy.deepcopy(keys), attn_implementation="eager")
     model = transformers.KimiLinearForCausalLM(config)
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):
@@ -89,7 +90,7 @@ def save_kimi_linear(folder):
     for name in [name for name in tensors if ".conv1d." in name]:
         names = (name.replace("conv1d", f"{part}_conv1d") for part in "qkv")
         tensors |= dict(zip(names, tensors.pop(name).chunk(3), strict=True))
-    save(folder, KIMI_LINEAR, tensors)
+    save(folder, keys, tensors)
     return model
 
 
@@ -109,6 +110,11 @@ def planned(folder, **keys):
 
 def test_kimi_linear_matches_transformers(tmp_path):
     assert_serves_like(logits_by(save_kimi_linear(tmp_path)), tmp_path, **STATEFUL)
+
+
+def test_kimi_linear_matches_transformers_at_the_published_widths(tmp_path):
+    model = save_kimi_linear(tmp_path, KIMI_LINEAR | PUBLISHED_WIDTHS)
+    assert_serves_like(logits_by(model), tmp_path, device="cpu", dtype="float32", **STATEFUL)
 
 
 def test_k3_matches_its_mathematics(k3):
