@@ -38,14 +38,15 @@ class QualityMeter:
         self._windows = windows
         self._reference: torch.Tensor | None = None  # final hidden states, far smaller than their logits
 
-    @torch.inference_mode()
     def measure(self, deployment: Deployment) -> Quality:
         kernels = open_kernels(deployment)
         with kernels.in_use() if kernels else nullcontext():
             model = load_model(deployment)  # first, since it refuses a layout of several ranks
             attention = RoutedAttention(deployment.cache, deployment.limits)
-            attention.self_test()
-            return self._compare(model, torch.cat(list(self._hidden_states(model, attention, deployment))))
+            attention.self_test()  # on other threads, which could not write an inference tensor
+            with torch.inference_mode():
+                hidden = torch.cat(list(self._hidden_states(model, attention, deployment)))
+                return self._compare(model, hidden)
 
     def _compare(self, model: Model, hidden: torch.Tensor) -> Quality:
         if self._reference is None:
