@@ -8,6 +8,7 @@ import os
 import subprocess
 import time
 from contextlib import closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,6 @@ import torch.distributed as dist
 from fmha_serve.config.settings import Settings
 from fmha_serve.core.errors import SetupError
 from fmha_serve.engine import deployment, headroom, startup
-from fmha_serve.engine.grammar.guides import Guide
 from fmha_serve.engine.parallel import keeper, microbatches, processes, rank
 from fmha_serve.engine.parallel.engine import ParallelEngine
 from tests.engine.driving import pretend_graphs
@@ -93,13 +93,13 @@ def less_memory_on_rank_1():
 
 def grammars_failing_at_x():
     """In mid-output, as when one passes a limit."""
-    accept = Guide.accept
 
-    def accept_wrongly(guide, token):
-        is_x = guide.matcher.compute_ff_bytes().startswith(b"x")
-        accept(guide, 0 if is_x else token)
+    def spoil(picks):
+        for guide, _ in picks:
+            if guide.matcher.compute_ff_bytes().startswith(b"x"):
+                guide.matcher.consume_token(0)
 
-    Guide.accept = accept_wrongly
+    before(import_module("fmha_serve.engine.engine"), "advance_guides", spoil)
 
 
 def refusing_pickles():
