@@ -129,10 +129,13 @@ class Grammars:
 
 
 def advance_guides(picks: Sequence[tuple[Guide, Sequence[int]]]) -> None:
-    """Moves each guide past its tokens, on several cores. One that cannot follow them has an `error`."""
-    for place in range(max((len(tokens) for _, tokens in picks), default=0)):
-        steps = [(guide.matcher, tokens[place]) for guide, tokens in picks if place < len(tokens)]
-        picks[0][0]._maker.executor.consume_token_par(steps)
+    """Moves each guide past its tokens. One that cannot follow them has an `error`.
+
+    On one core, since waking others costs as much as they would save.
+    """
+    for guide, tokens in picks:
+        for token in tokens:
+            guide.matcher.consume_token(token)
 
 
 def mask_logits(logits: torch.Tensor, rows: Sequence[GuidedRow]) -> None:
