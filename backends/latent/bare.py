@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fmha_serve.backends.latent.library import LatentLibrary, cached_sizes, expanded_sizes
 from fmha_serve.backends.latent.primitives import AbsorbedQuery, Expanded, Ragged
+from fmha_serve.backends.latent.sdpa import SdpaDense
 from fmha_serve.core.batch import Batch, BatchLimits
 from fmha_serve.core.case import AttentionCase, Phase
 from fmha_serve.core.tensors import TORCH_DTYPES
@@ -61,7 +62,7 @@ def cudnn_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[
                 scaled_dot_product_attention(query, keys[:, :, :cached], values[:, :, :cached])
             return scaled_dot_product_attention(query, new_keys, new_values, is_causal=True)
 
-    return call, _causal_error(*(each[0, 0] for each in (call(), query, new_keys, new_values)))
+    return call, _causal_error(case, *(each[0, 0] for each in (call(), query, new_keys, new_values)))
 
 
 def fa3_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[Call, float]:
@@ -75,16 +76,19 @@ def fa3_call(case: AttentionCase, count: int, cached: int, new: int) -> tuple[Ca
     dense.plan([Ragged(np.full(count, new, np.int32), np.full(count, cached + new, np.int32), causal=True)])
     dense.attend(operands)
     first = operands.part(slice(new), slice(cached + new))
-    error = _causal_error(*(each[:, 0] for each in (first.out, first.query, first.keys, first.values)))
+    error = _causal_error(case, *(each[:, 0] for each in (first.out, first.query, first.keys, first.values)))
     return partial(dense.attend, operands), error
 
 
-def _causal_error(out: torch.Tensor, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> float:
+def _causal_error(
+    case: AttentionCase, out: torch.Tensor, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+) -> float:
     """For one head of one request, whose queries are the last of its keys."""
-    visible = query.new_ones(len(query), len(keys), dtype=torch.bool).tril(len(keys) - len(query))
-    with sdpa_kernel(SDPBackend.MATH):
-        expected = scaled_dot_product_attention(query.float(), keys.float(), values.float(), visible)
-    return float((out - expected).norm() / expected.norm())
+    query, keys, values = (each[:, None].float() for each in (query, keys, values))
+    reference, expected = SdpaDense(case), values.new_empty(len(query), *values.shape[1:])
+    reference.plan([Ragged(np.array([len(query)], np.int32), np.array([len(keys)], np.int32), causal=True)])
+    reference.run(0, query, Expanded(keys, keys[:, 0, :0], values), expected, None)  # the keys are whole
+    return float((out - expected[:, 0]).norm() / expected.norm())
 
 
 def _dense_inputs(case: AttentionCase, num_tokens: int, num_keys: int) -> tuple[torch.Tensor, Expanded]:
