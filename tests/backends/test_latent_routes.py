@@ -70,6 +70,7 @@ def test_what_the_listed_libraries_cannot_serve_stops_the_setup(deployment, reas
 def test_on_sm107_trtllm_gen_says_that_no_page_size_lets_it_decode(page_size):
     with pytest.raises(SetupError, match="has no page size for MLA in decode on SM107") as error:
         manager(TRTLLM_GEN, 107, page_size=page_size)
+    assert "tokens_per_block=64" not in str(error.value)
     assert not any("tokens_per_block" in fault for fault in error.value.faults if "has no page" in fault)
 
 

@@ -49,7 +49,8 @@ def test_every_kind_of_layer_can_be_measured(kind, heads, tmp_path):
     flags = ["--layer", kind, "--heads", heads, "--kv_dtype", "bf16", "--json", str(tmp_path / "out.json")]
     assert main(["bench", "attention", "1x2500", "1x40+9", *flags, "--library", "sdpa"]) == 0
     for row in json.loads((tmp_path / "out.json").read_text())["results"]:
-        assert row["cell"].startswith(kind) and row["libraries"][0]["library"] == "sdpa"
+        (route,) = [result for result in row["libraries"] if result["library"] != measure.CUDNN]
+        assert row["cell"].startswith(kind) and route["library"] == "sdpa"
         assert all(result["error"] < 0.01 and result["tb_per_s"] > 0 for result in row["libraries"])
 
 
